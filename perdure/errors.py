@@ -1,0 +1,54 @@
+"""What perdure raises at its callers. The text of each error names the cause and the fix.
+
+PerdureError
+├── SettingsError    a setting, a settings file or a tool module is wrong
+├── InvalidRequest   an argument is wrong
+│   └── TooLarge     ... because it is past a stated limit
+├── NotFound         no such turn, conversation or approval
+├── Conflict         the turn or conversation is not in a state that allows this
+├── QueueFull        too many turns are waiting
+└── Unavailable      Temporal, the store or an embedded part cannot be reached
+"""
+
+from pydantic import ValidationError
+
+
+class PerdureError(Exception):
+    """The base of every error that perdure raises on purpose."""
+
+
+class SettingsError(PerdureError):
+    """A setting, a settings file or a tool module is wrong."""
+
+
+class InvalidRequest(PerdureError):
+    """An argument is wrong."""
+
+
+class TooLarge(InvalidRequest):
+    """An argument is past a stated limit."""
+
+
+class NotFound(PerdureError):
+    """There is no such turn, conversation or approval."""
+
+
+class Conflict(PerdureError):
+    """The turn or conversation is not in a state that allows this."""
+
+
+class QueueFull(PerdureError):
+    """Too many turns are waiting. Nothing was stored."""
+
+
+class Unavailable(PerdureError):
+    """Temporal, the store or an embedded part cannot be reached."""
+
+
+def explain(error: ValidationError) -> str:
+    """One line that names each wrong field, without the values: they may be huge or secret."""
+    problems = (
+        f"{'.'.join(map(str, each['loc']))}: {each['msg'].removeprefix('Value error, ')}".removeprefix(": ")
+        for each in error.errors()[:10]
+    )
+    return "; ".join(problems)

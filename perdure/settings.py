@@ -1,0 +1,264 @@
+"""Settings: a flag beats the environment, which beats `.env`, which beats `perdure.toml`."""
+
+import difflib
+import io
+import json
+import os
+import re
+import tomllib
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
+from urllib.parse import unquote, urlsplit
+
+import platformdirs
+from dotenv.parser import parse_stream
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError
+
+from perdure.errors import SettingsError, explain
+from perdure.text import digest
+
+EMBEDDED = "embedded"
+FILES = ("perdure.toml", ".env")
+SYSTEM_PROMPT = (
+    "You are a capable assistant. Use the tools when a task needs them; paths are relative to the workspace. "
+    "When the task is done, answer plainly."
+)
+_TEMPORAL_SIBLINGS = [
+    *("namespace", "api_key", "profile", "config_file", "tls", "tls_server_name", "tls_disable_host_verification"),
+    *(f"tls_{part}_{form}" for part in ("client_cert", "client_key", "server_ca_cert") for form in ("path", "data")),
+]
+
+
+def _split(value: object) -> object:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+def _parse_json(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _url(value: str) -> str:
+    parts = urlsplit(value)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("must be a URL such as https://api.openai.com/v1")
+    return value.rstrip("/")
+
+
+def _header(value: str) -> str:
+    if not (value.isascii() and value.isprintable()):
+        raise ValueError("must be printable ASCII, since it is sent in a header; look for a curly quote or an accent")
+    return value.strip()
+
+
+def _default_home() -> Path:
+    project = Path.cwd()
+    return platformdirs.user_state_path("perdure") / f"{project.name[:40]}-{digest(ascii(str(project)))[:10]}"
+
+
+Names = Annotated[list[str], BeforeValidator(_split)]
+Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+Url = Annotated[str, AfterValidator(_url)]
+Header = Annotated[str, AfterValidator(_header)]
+Seconds = Annotated[float, Field(ge=0, le=10**9)]
+Count = Annotated[int, Field(ge=0, le=10**12)]
+_JSON = BeforeValidator(_parse_json)
+
+
+class Settings(BaseModel):
+    """Every setting. `Settings.load()` reads them from the environment and the current folder."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, hide_input_in_errors=True)
+
+    home: Location = Field(default_factory=_default_home)
+    """All local state. The default is in the user's state folder, one for each project folder."""
+    workspace: Location = Field(default_factory=Path.cwd)
+    """Where tools work. The default is the current folder."""
+    database_url: str | None = Field(default=None, repr=False)
+    """`postgresql://…`. The default is SQLite in the home."""
+    event_retention: Seconds = 7 * 86400
+    """How long an ended turn keeps its events and receipts. Its messages, answer and ending stay."""
+
+    model: str = EMBEDDED
+    """The model's name. `embedded` runs a small open model on this machine."""
+    base_url: Url | None = None
+    """The chat/completions endpoint, with its `/v1`. With a model and no URL: `OPENAI_BASE_URL`, or OpenAI."""
+    api_key: Header | None = Field(default=None, repr=False)
+    """The endpoint's key. With a model and no URL: `OPENAI_API_KEY`."""
+    provider: str | None = None
+    """Whose dialect to speak. The default comes from the URL's host, else `generic`."""
+    headers: Annotated[dict[Header, Header], _JSON] = Field(default={}, repr=False)
+    """More headers for each model request."""
+    extra_body: Annotated[dict[str, JsonValue], _JSON] = {}
+    """More fields for each model request, such as `temperature`."""
+    system_prompt: str = SYSTEM_PROMPT
+    """The system prompt. The default is two sentences about using tools."""
+    context_tokens: Annotated[int, Field(ge=256)] | None = None
+    """The model's window. The default is 128000, or the embedded model's."""
+    retry_for: Seconds = 600
+    """How long a failing model call is retried before the turn pauses."""
+    retry_paused_after: Annotated[Seconds, Field(gt=0)] = 240
+    """About how long a turn that an outage paused waits before it tries again by itself."""
+    stall_timeout: Annotated[Seconds, Field(gt=0)] = 300
+    """The longest wait for the model's next real delta."""
+
+    tools: Names = []
+    """Modules or `.py` files that define tools."""
+    builtin_tools: Names | None = None
+    """The built-in tools to offer, or `all`. The default is all of them, or none once `tools` is set."""
+    mcp_servers: Annotated[dict[str, dict[str, JsonValue]], _JSON] = Field(default={}, repr=False)
+    """MCP servers by name."""
+    mcp_config: Location | None = None
+    """A JSON file with an `mcpServers` object."""
+    approval: Literal["ask", "auto"] = "ask"
+    """Whether tools with side effects wait for an approval: `ask` or `auto`."""
+    approvals: Annotated[dict[str, Literal["auto", "ask", "operator"]], _JSON] = {}
+    """`auto`, `ask` or `operator` for single tools, by name."""
+
+    max_steps: Count = 200
+    """A turn's limit on steps; 0 is none."""
+    max_tokens: Count = 0
+    """A turn's limit on prompt and completion tokens, with its children's; 0 is none."""
+    max_seconds: Seconds = 0
+    """A turn's limit on the time since it began to run; 0 is none."""
+    max_concurrent: Annotated[Count, Field(ge=1)] = 64
+    """Turns that run at once, across all processes."""
+    max_pending: Count = 1024
+    """Turns that wait, across all processes. One conversation may fill half of these places."""
+
+    temporal_address: str | None = None
+    """Temporal's `host:port`. The default is an embedded server."""
+    temporal_ui_url: Url | None = None
+    """Where that cluster's UI is, for links."""
+    temporal_env: dict[str, str] = Field(default={}, repr=False)
+    """The other `TEMPORAL_*` variables, for the SDK's `envconfig`."""
+    temporal_plugins: Names = []
+    """`module:name` of each Temporal client plugin to add, such as tracing or a payload codec."""
+    task_queue: str = "perdure"
+    """The Temporal task queue."""
+    temporal_binary: Location | None = None
+    """The `temporal` program to embed. The default is from PATH, the user's cache or conda-forge."""
+    ollama_binary: Location | None = None
+    """The `ollama` program to embed, found likewise."""
+    embedded_model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    """The Hugging Face repository of the embedded model: a member of the SmolLM2 family."""
+
+    shutdown_grace: Seconds = 10
+    """How long a draining worker waits for calls that can be repeated."""
+    drain_waits_for_commands: bool = False
+    """Make a draining worker wait for its shell commands. Set it wherever they would die with the worker."""
+    token: Header | None = Field(default=None, repr=False)
+    """The HTTP bearer token. The default is made on first start, in the home."""
+    allowed_origins: Names = []
+    """Other web origins that may call the HTTP API."""
+    log_format: Literal["text", "json"] = "text"
+    """How `serve` and `worker` write their logs: `text` or `json`."""
+
+    @classmethod
+    def load(cls, **flags: Any) -> Self:
+        """Read `perdure.toml`, `.env` and the environment, under `flags`. A flag that is None is not given."""
+        dotenv = list(_dotenv(Path(".env")))
+        environment = [_Entry(name, value.strip(), name) for name, value in os.environ.items() if value.strip()]
+        entries = [
+            *_toml(Path("perdure.toml")),
+            *_variables(dotenv, strict=True),
+            *_variables(environment, strict=False),
+            *(_Entry(name, value, name) for name, value in flags.items() if value is not None),
+        ]
+        latest = {entry.name: entry for entry in entries}
+        values = {name: entry.value for name, entry in latest.items()}
+        for name in [name for name in values if name.startswith("temporal_") and name not in cls.model_fields]:
+            value = values.pop(name)
+            text = value if isinstance(value, str) else json.dumps(value, default=str)
+            values.setdefault("temporal_env", {})[name.upper()] = text
+        if values.get("model", EMBEDDED) != EMBEDDED and "base_url" not in values:
+            values["base_url"] = "https://api.openai.com/v1"
+            openai = {entry.name: entry for entry in [*dotenv, *environment]}
+            for name in ("base_url", "api_key"):
+                if name not in latest and (entry := openai.get(f"OPENAI_{name.upper()}")):
+                    latest[name], values[name] = entry, entry.value
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            raise SettingsError(f"{latest[name].origin}: {explain(error)}") from None
+
+    @property
+    def store_url(self) -> str:
+        return self.database_url or f"sqlite:///{self.home / 'perdure.db'}"
+
+    @cached_property
+    def secrets(self) -> list[str]:
+        """Values to keep out of histories, logs and events. Short ones are placeholders such as `none`."""
+        named = [*self.headers.items(), *self.temporal_env.items()]
+        values = [
+            *(self.api_key, self.token, os.environ.get("OPENAI_API_KEY")),
+            *(unquote(urlsplit(url).password or "") for url in (self.database_url, self.base_url) if url),
+            *(value.removeprefix("Bearer ") for name, value in named if is_secret(name)),
+        ]
+        return sorted({value for value in values if value and len(value) >= 8}, key=len, reverse=True)
+
+
+def is_secret(name: str) -> bool:
+    """Whether a header or variable of this name holds a credential."""
+    return bool(re.search("auth|cookie|key|password|secret|token", name, re.IGNORECASE)) and "PATH" not in name
+
+
+def read_text(path: Path) -> str:
+    """The text of a file that a person wrote."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise SettingsError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+class _Entry(NamedTuple):
+    name: str
+    value: Any
+    origin: str
+
+
+def _toml(path: Path) -> Iterator[_Entry]:
+    text = read_text(path) if path.is_file() else ""
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        problem = str(error).replace("end of document", f"the end of line {len(text.splitlines())}")
+        raise SettingsError(f'{path}: {problem}. Write each setting as name = "value".') from None
+    for name, value in table.items():
+        found = re.search(rf"^[ \t\[\"']*{re.escape(name)}\b", text, re.MULTILINE)
+        line = text.count("\n", 0, found.start() if found else 0) + 1
+        yield _known(_Entry(name, value, f"{path}, line {line}"))
+
+
+def _dotenv(path: Path) -> Iterator[_Entry]:
+    for binding in parse_stream(io.StringIO(read_text(path) if path.is_file() else "")):
+        # The parser counts from the blank lines before a binding.
+        text = binding.original.string
+        line = binding.original.line + text[: len(text) - len(text.lstrip())].count("\n")
+        if binding.error or (binding.key and binding.value is None):
+            raise SettingsError(f"{path}, line {line}: write each setting as NAME=value, and close its quotes.")
+        if binding.key and binding.value and binding.value.strip():
+            yield _Entry(binding.key.upper(), binding.value.strip(), f"{path}, line {line}")
+
+
+def _variables(variables: list[_Entry], *, strict: bool) -> Iterator[_Entry]:
+    """Only a file is strict: orchestrators put variables such as PERDURE_PORT into the environment."""
+    for variable in variables:
+        entry = variable._replace(name=variable.name.lower().removeprefix("perdure_"))
+        if variable.name.startswith("TEMPORAL_") and entry.name != "temporal_env":
+            yield entry
+        elif variable.name.startswith("PERDURE_") and (strict or entry.name in Settings.model_fields):
+            yield _known(entry)
+
+
+def _known(entry: _Entry) -> _Entry:
+    names = [*Settings.model_fields, *(f"temporal_{name}" for name in _TEMPORAL_SIBLINGS)]
+    if entry.name not in names:
+        nearest = difflib.get_close_matches(entry.name.lower().removeprefix("perdure_"), names, n=1, cutoff=0)[0]
+        raise SettingsError(f"{entry.origin}: there is no setting {entry.name!r}. Did you mean {nearest!r}?")
+    return entry

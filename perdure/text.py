@@ -1,0 +1,38 @@
+"""Making untrusted text fit to store, and short enough to carry."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+
+
+def clean(text: str) -> str:
+    """Replace NUL, which PostgreSQL refuses, and lone surrogates, which UTF-8 cannot hold."""
+    return _UNSTORABLE.sub("\ufffd", text)
+
+
+def cut(text: str, limit: int, advice: str = "") -> str:
+    """Keep about `limit` characters from the two ends of `text`, and say how many are left out."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    note = f"{len(text) - 2 * half:,} characters left out. {advice}".strip()
+    return f"{text[:half]}\n[… {note} …]\n{text[len(text) - half :]}"
+
+
+def headline(text: str, limit: int = 80) -> str:
+    """The start of `text` on one line."""
+    line = " ".join(text[: limit * 20].split())
+    return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, "[redacted]")
+    return text
+
+
+def digest(*parts: str) -> str:
+    """A 128-bit name for `parts`. Each is prefixed with its length, so ("ab", "c") differs from ("a", "bc")."""
+    return hashlib.sha256("".join(f"{len(part)}:{part}" for part in parts).encode()).hexdigest()[:32]

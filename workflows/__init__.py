@@ -1,0 +1,1 @@
+"""The deterministic part: the turn and its signals and queries."""
