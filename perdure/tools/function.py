@@ -1,0 +1,147 @@
+"""The `tool` decorator: a typed function's signature is its schema, and its docstring its description."""
+
+import functools
+import inspect
+import math
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Generic, ParamSpec, TypeVar, get_args, get_type_hints, overload
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema, to_json
+
+from perdure.errors import explain
+from perdure.text import cut
+from perdure.tools.base import DEFAULT_TIMEOUT, Approval, Tool, ToolContext, describe
+from perdure.tools.threads import in_thread
+from perdure.types.messages import ToolResult, ToolSpec
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+@overload
+def tool(function: Callable[_P, _R], /) -> "FunctionTool[_P, _R]": ...
+
+
+@overload
+def tool(
+    *,
+    name: str | None = None,
+    read_only: bool = False,
+    idempotent: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    approval: Approval | None = None,
+) -> Callable[[Callable[_P, _R]], "FunctionTool[_P, _R]"]: ...
+
+
+def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Make a typed function, sync or async, into a tool. It can still be called as a function.
+
+    A tool is taken to have side effects, and never runs twice for one call. One that is `read_only` or `idempotent`
+    runs again after a crash or a transient error. `timeout` is in seconds.
+    """
+    return functools.partial(FunctionTool, **options) if function is None else FunctionTool(function, **options)
+
+
+class FunctionTool(Tool, Generic[_P, _R]):
+    def __init__(self, function: Callable[_P, _R], *, name: str | None = None, **options: Any) -> None:
+        if not callable(function):
+            raise TypeError(f"@tool takes its options by keyword, as in @tool(name={function!r}).")
+        name = name or function.__name__
+        if not re.fullmatch("[A-Za-z0-9_-]{1,64}", name):
+            raise ValueError(f"{name!r} cannot name a tool. Give name= up to 64 ASCII letters, digits, _ or -.")
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._arguments, self._context_names = _read_signature(function, name)
+        schema = self._arguments.model_json_schema(schema_generator=_CompactSchema)
+        del schema["additionalProperties"]
+        spec = ToolSpec(name=name, description=inspect.getdoc(function) or "", parameters=schema)
+        super().__init__(spec=spec, **options)
+        if not 0 < self.timeout < math.inf:
+            raise ValueError(f"The timeout of {name} must be a positive number of seconds.")
+        if self.approval not in (None, *get_args(Approval)):
+            raise ValueError(f"The approval of {name} must be 'auto', 'ask' or 'operator'.")
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return self._function(*args, **kwargs)
+
+    def check(self, arguments: str) -> str | None:
+        try:
+            self._parse(arguments)
+        except Exception as error:  # A user's validator may raise anything.
+            problem = explain(error) if isinstance(error, ValidationError) else describe(error)
+            names = ", ".join(_parameter(field) for field in self._arguments.model_fields) or "no arguments"
+            return f"Wrong arguments: {cut(problem, 2000)}. {self.name} takes: {names}."
+        return None
+
+    def _parse(self, arguments: str) -> dict[str, Any]:
+        parsed = self._arguments.model_validate_json(arguments.strip() or "{}")
+        return {_parameter(field): value for field, value in parsed}
+
+    async def _call(self, arguments: str, context: ToolContext) -> ToolResult:
+        call = functools.partial(
+            self._function, **self._parse(arguments), **dict.fromkeys(self._context_names, context)
+        )
+        value: object = call() if inspect.iscoroutinefunction(self._function) else await in_thread(call)
+        if inspect.isawaitable(value):
+            value = await value
+        if isinstance(value, ToolResult):
+            return value
+        return ToolResult.model_construct(content=value if isinstance(value, str) else _as_json(value))
+
+
+def _as_json(value: object) -> str:
+    try:
+        return to_json(value, fallback=str).decode()
+    except ValueError:
+        # The tool has done its work. Calling that an error would invite the model to do it again.
+        return repr(value)
+
+
+# Fields are prefixed, so that a parameter may have a name that pydantic keeps for itself, such as `json` or `_id`.
+_PREFIX = "parameter "
+
+
+def _parameter(field: str) -> str:
+    return field.removeprefix(_PREFIX)
+
+
+def _read_signature(function: Callable[..., object], name: str) -> tuple[type[BaseModel], list[str]]:
+    """A model of the arguments that the model gives, and the names of the parameters that take the context."""
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(f"The tool {name} must return its result, not yield it. Report progress through ToolContext.")
+    hints = get_type_hints(function, include_extras=True)
+    fields: dict[str, Any] = {}
+    context_names = []
+    for each in inspect.signature(function).parameters.values():
+        if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) or each.name not in hints:
+            raise TypeError(f"The parameter {each.name!r} of the tool {name} must have a type and be passable by name.")
+        if hints[each.name] in (ToolContext, ToolContext | None):
+            context_names.append(each.name)
+        else:
+            default = ... if each.default is each.empty else each.default
+            fields[_PREFIX + each.name] = (Annotated[hints[each.name], Field(alias=each.name)], default)
+    return create_model(name, __config__=ConfigDict(extra="forbid"), **fields), context_names
+
+
+class _CompactSchema(GenerateJsonSchema):
+    """Every request carries every schema, so leave out what tells the model nothing."""
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        return {key: value for key, value in super().model_schema(schema).items() if key != "title"}
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
+        inner = schema["schema"]
+        if inner["type"] == "nullable" and schema.get("default", ...) is None:
+            return self.generate_inner(inner["schema"])
+        return super().default_schema(schema)
+
+    def sort(self, value: JsonSchemaValue, parent_key: str | None = None) -> JsonSchemaValue:
+        for definition in value.get("$defs", {}).values():
+            definition.pop("title", None)
+        return super().sort(value, parent_key)

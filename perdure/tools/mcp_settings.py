@@ -1,0 +1,96 @@
+"""Which MCP servers there are: those in the settings, and those in the `mcpServers` JSON that other programs use."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Self
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from perdure.errors import SettingsError, explain
+from perdure.settings import Header, Settings, is_secret, read_text
+from perdure.tools.base import DEFAULT_TIMEOUT
+
+
+class ServerSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, hide_input_in_errors=True)
+
+    command: str | None = None
+    args: list[str] = []
+    env: dict[str, str] = Field(default={}, repr=False)
+    cwd: Path | None = None
+    url: str | None = Field(default=None, repr=False, validation_alias=AliasChoices("url", "serverUrl", "httpUrl"))
+    headers: dict[Header, Header] = Field(default={}, repr=False)
+    type: str | None = None
+    disabled: bool = False
+    trusted: bool = False
+    """Whether to believe the server when it says that a tool is read-only or idempotent."""
+    timeout: Annotated[float, Field(gt=0, le=10**9)] = DEFAULT_TIMEOUT
+
+    @model_validator(mode="after")
+    def _has_one_transport(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("give either a command or a url")
+        if self.url and not (re.match("https?://", self.url) and urlsplit(self.url).hostname):
+            raise ValueError("url must be a URL such as https://example.com/mcp")
+        if self.type == "sse":
+            raise ValueError("the SSE transport is not supported; use the server's streamable HTTP URL, with no type")
+        return self
+
+    @property
+    def secrets(self) -> list[str]:
+        """As for perdure's own, short values are taken for placeholders."""
+        named = [*self.env.items(), *self.headers.items(), *parse_qsl(urlsplit(self.url or "").query)]
+        values = [re.sub("^(Bearer|Basic|Token) ", "", value) for name, value in named if is_secret(name)]
+        for text in (self.url or "", *self.args, *self.env.values()):
+            for password in re.findall("://[^:/@]*:([^/@]+)@", text):
+                values += [password, unquote(password)]
+        return sorted({value for value in values if len(value) >= 8}, key=len, reverse=True)
+
+
+def read_servers(settings: Settings) -> dict[str, ServerSettings]:
+    """The enabled servers by name. One in the settings replaces one of the same name in the JSON file."""
+    shared = _read_json(settings.mcp_config) if settings.mcp_config else {}
+    servers = {}
+    for name, entry in {**shared, **settings.mcp_servers}.items():
+        ours = name in settings.mcp_servers
+        origin = f"mcp_servers.{name}" if ours else f"{settings.mcp_config}, server {name!r}"
+        if not isinstance(entry, dict):
+            raise SettingsError(f"{origin}: must be an object with a command or a url.")
+        if entry.get("disabled") is True:
+            continue
+        try:
+            # A key that we do not know is a slip in our own file, but another program's business in a shared one.
+            servers[name] = ServerSettings.model_validate(_expand(entry, origin), extra="forbid" if ours else "ignore")
+        except ValidationError as error:
+            raise SettingsError(f"{origin}: {explain(error)}.") from None
+    return servers
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise SettingsError(f"{path}, line {error.lineno}: this is not JSON: {error.msg}.") from None
+    servers = document.get("mcpServers") if isinstance(document, dict) else None
+    if not isinstance(servers, dict):
+        raise SettingsError(f'{path} must hold {{"mcpServers": {{"NAME": {{"command": …}}}}}}.')
+    return servers
+
+
+def _expand(value: Any, origin: str) -> Any:
+    """Fill in each `${NAME}`, `${env:NAME}` and `${NAME:-default}` from the environment."""
+
+    def variable(match: re.Match[str]) -> str:
+        name, default = match.groups()
+        if default is None and name not in os.environ:
+            raise SettingsError(f"{origin} uses ${{{name}}}, which is not set. Export it, or write ${{{name}:-}}.")
+        return os.environ.get(name) or default or ""
+
+    if isinstance(value, dict):
+        return {key: _expand(each, origin) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_expand(each, origin) for each in value]
+    return re.sub(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}", variable, value) if isinstance(value, str) else value

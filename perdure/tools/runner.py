@@ -1,0 +1,210 @@
+"""The process that looks after one shell command, so that the command needs no worker.
+
+It is run by path, without site-packages, and imports as little as it can: every command waits for it to start.
+It talks to workers through the files in the command's folder:
+
+    running    locked by this process until the command has ended
+    attached   locked by each worker that is waiting for the command
+    wanted     deleted to stop the command
+    0, 1, …    the output in parts of equal size, of which the first and the last two are kept
+    status     `exit CODE`, `timeout SECONDS`, `stopped` or `failed REASON`
+"""
+
+# ruff: noqa: PTH, SIM105, SIM115 - pathlib and contextlib take longer to import than most commands take to run.
+
+import fcntl
+import marshal
+import os
+import select
+import signal
+import sys
+import time
+
+PART = 2 * 1024 * 1024
+TICK = 0.1
+GRACE = 0.4
+SEAL_INTERVAL = 0.25
+
+
+def main() -> None:
+    running = int(sys.argv[1])
+    os.set_inheritable(running, False)
+    folder, workspace, argv, timeout, store_url, turn_id, import_path = marshal.loads(sys.stdin.buffer.read())
+    sys.path += import_path
+    signals = catch_signals()
+    pipe, pipe_end = os.pipe()
+    try:
+        os.chdir(workspace)
+        pid = spawn(argv, pipe_end)
+    except (OSError, ValueError) as error:
+        os.chdir(folder)
+        return report(f"failed {error}")
+    os.close(pipe_end)
+    os.chdir(folder)
+    command = Command(pid, pipe, signals)
+    try:
+        status = supervise(command, timeout, store_url, turn_id)
+        if command.code is None:
+            command.end()
+        command.drain()
+    except OSError as error:
+        command.signal_group(signal.SIGKILL)
+        status = f"failed its output could not be saved: {error}"
+    report(status)
+    os.close(running)
+    # What the command left in the background, such as a server, would die at its next write to a closed pipe.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    while os.read(pipe, 65536):
+        pass
+    return None
+
+
+def supervise(command: "Command", timeout: float, store_url: str, turn_id: str) -> str:
+    """Wait for the command to exit, or for a reason to end it."""
+    deadline = time.monotonic() + timeout
+    watcher = None
+    while True:
+        command.wait(TICK)
+        if command.code is not None:
+            return f"exit {command.code}"
+        if command.terminated or not os.path.exists("wanted"):
+            return "stopped"
+        if time.monotonic() >= deadline:
+            return f"timeout {timeout:g}"
+        if watcher is None and not is_locked("attached"):
+            import threading
+
+            # In a thread, since a store that hangs must not hold up the output or the timeout.
+            watcher = threading.Thread(target=stop_when_sealed, args=(store_url, turn_id), daemon=True)
+            watcher.start()
+
+
+def catch_signals() -> int:
+    """A pipe that receives the number of each SIGCHLD and SIGTERM."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    for number in (signal.SIGCHLD, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    return reader
+
+
+def spawn(argv: list[str], output: int) -> int:
+    streams = [
+        (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+        (os.POSIX_SPAWN_DUP2, output, 1),
+        (os.POSIX_SPAWN_DUP2, output, 2),
+    ]
+    # Python ignores the first two, and the worker may have been started with the others ignored.
+    ignored = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
+    return os.posix_spawn(argv[0], argv, os.environ, file_actions=streams, setpgroup=0, setsigdef=ignored)
+
+
+def report(status: str) -> None:
+    with open("status.draft", "w", encoding="utf-8", errors="replace") as file:
+        file.write(status)
+    os.replace("status.draft", "status")
+
+
+class Command:
+    """A running process group, and the saving of its output."""
+
+    def __init__(self, pid: int, pipe: int, signals: int) -> None:
+        self.code: int | None = None
+        self.terminated = False
+        self._pid, self._pipe, self._signals = pid, pipe, signals
+        self._sources = [pipe, signals]
+        self._size = 0
+
+    def wait(self, seconds: float) -> bool:
+        """Deal with what happens next, and say whether anything did."""
+        ready, _, _ = select.select(self._sources, [], [], seconds)
+        if self._pipe in ready:
+            self._save(os.read(self._pipe, PART - self._size % PART))
+        if self._signals in ready:
+            self.terminated |= signal.SIGTERM in os.read(self._signals, 256)
+            if self.code is None and (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
+                self.code = os.waitstatus_to_exitcode(ended[1])
+        return bool(ready)
+
+    def end(self) -> None:
+        deadline = time.monotonic() + GRACE
+        self.signal_group(signal.SIGTERM)
+        while self.signal_group(0) and time.monotonic() < deadline:
+            self.wait(0.01)
+        self.signal_group(signal.SIGKILL)
+
+    def drain(self) -> None:
+        """Save what is left. A filter such as `>(tee log)` gets a moment; a child that stays on gets no more."""
+        deadline = time.monotonic() + TICK
+        while self._pipe in self._sources and (left := deadline - time.monotonic()) > 0:
+            self.wait(left)
+        self.wait(0)
+
+    def signal_group(self, number: int) -> bool:
+        try:
+            os.killpg(self._pid, number)
+        except OSError:
+            return False
+        return True
+
+    def _save(self, data: bytes) -> None:
+        if not data:
+            self._sources.remove(self._pipe)
+            return
+        part, offset = divmod(self._size, PART)
+        if offset == 0 and part > 2:
+            os.unlink(str(part - 2))
+        with open(str(part), "ab") as file:
+            file.write(data)
+        self._size += len(data)
+
+
+def is_locked(path: str) -> bool:
+    with open(path, "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def stop_when_sealed(store_url: str, turn_id: str) -> None:
+    """With no worker to pass on a stop, look for it in the store."""
+    while not os.path.exists("status"):
+        try:
+            if not is_locked("attached") and wait_for_seal(store_url, turn_id):
+                os.unlink("wanted")
+        except Exception:  # The store may be away for a while, and each driver has its own errors.
+            pass
+        time.sleep(SEAL_INTERVAL)
+
+
+def wait_for_seal(store_url: str, turn_id: str) -> bool:
+    """True once the turn is sealed. False once a worker is back, or the command has ended."""
+    from contextlib import closing
+    from typing import Any
+
+    query = "SELECT 1 FROM turns WHERE id = ? AND end_reason IS NOT NULL"
+    scheme, _, address = store_url.partition("://")
+    connection: Any
+    if scheme.startswith("sqlite"):
+        import sqlite3
+        from urllib.parse import quote
+
+        connection = sqlite3.connect(f"file:{quote(address.removeprefix('/'))}?mode=ro", uri=True)
+    else:
+        import psycopg
+
+        connection = psycopg.connect(f"postgresql://{address}", autocommit=True, connect_timeout=5)
+        query = query.replace("?", "%s")
+    with closing(connection):
+        while not is_locked("attached") and not os.path.exists("status"):
+            if connection.execute(query, [turn_id]).fetchall():
+                return True
+            time.sleep(SEAL_INTERVAL)
+    return False
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""The tools that a worker offers: built-in ones, the user's own, and those of MCP servers."""
+
+import asyncio
+import difflib
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from perdure.errors import SettingsError
+from perdure.settings import Settings
+from perdure.text import digest, redact
+from perdure.tools.base import Tool, describe
+from perdure.tools.files import edit_file, list_files, read_file, search_files, write_file
+from perdure.tools.mcp_settings import read_servers
+from perdure.tools.shell import shell
+from perdure.tools.workflow_tools import delegate, sleep
+
+if TYPE_CHECKING:
+    from perdure.tools.mcp_server import Server
+
+_BUILT_IN: list[Tool] = [read_file, list_files, search_files, write_file, edit_file, shell, sleep, delegate]
+BUILT_IN = {each.name: each for each in _BUILT_IN}
+
+
+class Toolbox:
+    """Loads the tools that `settings` names, and `extra`. Whatever is wrong with them is a SettingsError at once."""
+
+    def __init__(self, settings: Settings, extra: Sequence[Tool] = ()) -> None:
+        configs = read_servers(settings)
+        own = [(source, each) for source in settings.tools for each in _load(source, settings)]
+        own += [("the program's own tools", each) for each in extra]
+        built_in = _choose_built_in(settings, has_own=bool(own or configs))
+        self._tools = _by_name([*(("the built-in tools", each) for each in built_in), *own])
+        self._servers: list[Server] = []
+        if configs:
+            from perdure.tools import mcp_server
+
+            self._servers = [mcp_server.Server(name, config, settings) for name, config in configs.items()]
+        # A server's tools are not known until it is up, and it may be down.
+        prefixes = tuple(server.prefix for server in self._servers)
+        approved = [name for name in settings.approvals if not name.startswith(prefixes)]
+        _require_known("approvals", approved, {*self._tools, *BUILT_IN})
+
+    async def start(self) -> None:
+        """Connect to the MCP servers. One that is down is logged, and tried again in the background."""
+        await asyncio.gather(*(server.start() for server in self._servers))
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*(server.aclose() for server in self._servers))
+
+    def names(self) -> list[str]:
+        return sorted({*self._tools, *(name for server in self._servers for name in server.tools)})
+
+    def get(self, name: str) -> Tool | None:
+        sources = [self._tools, *(server.tools for server in self._servers)]
+        return next((tools[name] for tools in sources if name in tools), None)
+
+
+def _choose_built_in(settings: Settings, *, has_own: bool) -> list[Tool]:
+    names = settings.builtin_tools
+    if names is None:
+        return [] if has_own else _BUILT_IN
+    _require_known("builtin_tools", names, [*BUILT_IN, "all"])
+    return [each for each in _BUILT_IN if each.name in names or "all" in names]
+
+
+def _require_known(setting: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            raise SettingsError(f"{setting}: there is no tool {name!r}. Did you mean {nearest!r}?")
+
+
+def _by_name(found: list[tuple[str, Tool]]) -> dict[str, Tool]:
+    tools: dict[str, Tool] = {}
+    sources: dict[str, str] = {}
+    for source, each in found:
+        if not isinstance(each, Tool):
+            raise SettingsError(f"{each!r} is not a tool. Put @perdure.tool on the function.")
+        if each.name in (sleep.name, delegate.name) and each not in (sleep, delegate):
+            raise SettingsError(f"The name {each.name!r}, in {source}, is reserved. Rename the tool.")
+        if tools.setdefault(each.name, each) is not each:
+            places = f"in {sources[each.name]} and in {source}"
+            raise SettingsError(f"Two tools are named {each.name!r}: {places}. Rename one with @tool(name=...).")
+        sources[each.name] = source
+    return tools
+
+
+def _load(source: str, settings: Settings) -> list[Tool]:
+    _make_importable(Path.cwd())
+    try:
+        module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        problem = redact(f"{_place(error)}{describe(error)}", settings.secrets)
+        raise SettingsError(f"tools: cannot load {source}: {problem}") from None
+    tools = [value for value in vars(module).values() if isinstance(value, Tool)]
+    if not tools:
+        where = getattr(module, "__file__", None) or source
+        raise SettingsError(f"tools: {where} defines no tools. Put @perdure.tool on a function in it.")
+    return tools
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.expanduser().resolve(strict=True)
+    _make_importable(path.parent)
+    # Under its own name where that leads to this file, so that a module which imports it gets the same tools.
+    found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+    if found and found.origin and Path(found.origin).resolve() == path:
+        return importlib.import_module(path.stem)
+    name = f"perdure_tools_{digest(ascii(path))}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _make_importable(folder: Path) -> None:
+    # Last, so that a user's `mcp.py` or `queue.py` cannot stand in for a module that perdure needs.
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    importlib.invalidate_caches()
+
+
+def _place(error: BaseException) -> str:
+    """The line of the innermost module that was loading, since a settings error shows no traceback."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    return f"{frames[-1].filename}, line {frames[-1].lineno}: " if frames else ""
