@@ -1,0 +1,280 @@
+"""One model call over HTTP. Nothing here retries: Temporal does."""
+
+import asyncio
+import json
+import logging
+import re
+import ssl
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+from httpx_sse import EventSource
+
+from perdure.errors import SettingsError
+from perdure.provider import profiles
+from perdure.provider.failures import ProviderError, from_response
+from perdure.provider.reader import Delta, Reader, Reply
+from perdure.settings import EMBEDDED, Settings
+from perdure.text import clean, digest, headline, redact
+from perdure.types.messages import Message, ToolSpec
+
+log = logging.getLogger(__name__)
+
+MAX_REPLY = 16 * 2**20
+_IDLE_CONNECTIONS = 256
+_WAIT_FOR_USAGE = 5.0
+_WAIT_FOR_EOF = 0.25
+
+
+@dataclass(frozen=True)
+class Ask:
+    model: str
+    system_prompt: str
+    transcript: bytes
+    """What `Endpoint.encode` made of the messages."""
+    tools: Sequence[ToolSpec]
+    cache_scope: str
+
+
+class Endpoint:
+    """A chat/completions endpoint, spoken to in its provider's dialect."""
+
+    def __init__(self, settings: Settings, base_url: str) -> None:
+        if taken := {"model", "messages", "tools"} & settings.extra_body.keys():
+            raise SettingsError(f"extra_body cannot set {min(taken)!r}, which perdure fills in. Remove it.")
+        embedded = settings.model == EMBEDDED and not settings.base_url
+        self._settings = settings
+        self._url = httpx.URL(base_url)
+        self._profile = profiles.choose(settings.provider, self._url.host)
+        self._fields: dict[str, Any] = {"stream": True, **settings.extra_body}
+        if embedded:
+            self._profile = profiles.PROFILES["ollama"]
+            # Ollama's chat/completions route overrides the model's own temperature with 1.
+            self._fields.setdefault("temperature", 0)
+        self._refused: set[str] = set()
+        self._headers = httpx.Headers({"content-type": "application/json", "accept-encoding": "identity"})
+        if settings.api_key:
+            self._headers["authorization"] = f"Bearer {settings.api_key}"
+        self._headers.update(settings.headers)
+        # Loading the roots of trust is slow, so all connections share one context, and plain HTTP gets an empty one.
+        secure = self._url.scheme == "https"
+        self._tls = httpx.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._idle: list[httpx.AsyncClient] = []
+        self._closed = False
+
+    def encode(self, messages: Sequence[Message], after: Message | None) -> bytes:
+        """Each message as a comma and its JSON. `after` came before the first, so results can be concatenated."""
+        return profiles.encode(self._profile, messages, after)
+
+    async def ask(self, ask: Ask, on_delta: Callable[[Delta], None]) -> Reply:
+        """Stream one reply, or raise `ProviderError`. Cancelling closes the request."""
+        scope = ask.cache_scope if re.fullmatch("[!-~]{1,64}", ask.cache_scope) else digest(ascii(ask.cache_scope))
+        headers = {self._profile.scope_header: scope} if self._profile.scope_header else {}
+        with self._plain_errors():
+            while True:
+                optional = self._optional_fields(ask.model, scope)
+                body = self._body(ask, optional)
+                try:
+                    reply = await self._stream(body, headers, on_delta)
+                except _Refusal as refusal:
+                    named = {name for name in optional if name in refusal.text}
+                    if refusal.error.kind != "rejected" or not named:
+                        raise
+                    log.info("The provider refuses %s, which is left out from now on", ", ".join(sorted(named)))
+                    self._refused |= named
+                else:
+                    self._warn_if_truncated(reply, len(body))
+                    return reply
+
+    async def models(self) -> list[str]:
+        """The names of the models that the endpoint offers."""
+        with self._plain_errors():
+            async with asyncio.timeout(20), self._request("GET", "models", None, {}) as response:
+                data = await response.aread()
+            with _readable():
+                listing = json.loads(data)
+                models = listing if isinstance(listing, list) else listing["data"]
+                return sorted(str(each["id"]) for each in models or ())
+
+    async def aclose(self) -> None:
+        self._closed = True
+        while self._idle:
+            await self._idle.pop().aclose()
+
+    def _optional_fields(self, model: str, scope: str) -> dict[str, Any]:
+        """Fields that a call can do without, less those that the endpoint has refused or the user has set."""
+        profile = self._profile
+        fields: dict[str, Any] = {profile.scope_field: scope} if profile.scope_field else {}
+        if profile.asks_for_usage and self._fields["stream"]:
+            fields["stream_options"] = {"include_usage": True}
+        if model.startswith(profile.caches_on_request):
+            fields["cache_control"] = {"type": "ephemeral"}
+        return {name: value for name, value in fields.items() if name not in self._refused and name not in self._fields}
+
+    def _body(self, ask: Ask, optional: dict[str, Any]) -> bytes:
+        fields = {"model": ask.model, **optional, **{name: v for name, v in self._fields.items() if v is not None}}
+        if ask.tools:
+            fields["tools"] = [{"type": "function", "function": tool.model_dump()} for tool in ask.tools]
+        system = profiles.to_json({"role": "system", "content": ask.system_prompt}) if ask.system_prompt else b""
+        transcript = memoryview(ask.transcript)[0 if system else 1 :]
+        return b"".join((profiles.to_json(fields)[:-1], b',"messages":[', system, transcript, b"]}"))
+
+    async def _stream(self, body: bytes, headers: dict[str, str], on_delta: Callable[[Delta], None]) -> Reply:
+        reader = Reader()
+        stall = self._settings.stall_timeout
+        try:
+            async with (
+                asyncio.timeout(stall) as timer,
+                self._request("POST", "chat/completions", body, headers) as response,
+            ):
+                if "text/event-stream" in response.headers.get("content-type", ""):
+                    await _follow(response, reader, timer, stall, on_delta)
+                else:
+                    data = await response.aread()
+                    with _readable():
+                        deltas = reader.feed_whole(json.loads(data))
+                    for delta in deltas:
+                        on_delta(delta)
+        # Once the finish reason is in, only the usage can still be lost.
+        except TimeoutError:
+            if not reader.finish:
+                raise ProviderError("transient", f"The model stalled: nothing came for {stall:g} s.") from None
+        except httpx.TransportError:
+            if not reader.finish:
+                raise
+        for delta in reader.flush():
+            on_delta(delta)
+        with _readable():
+            return reader.reply()
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, route: str, body: bytes | None, headers: dict[str, str]
+    ) -> AsyncIterator[httpx.Response]:
+        # httpx scans its whole pool on every request, so each connection gets a client of its own, warmest first.
+        client = self._idle.pop() if self._idle else self._new_client()
+        url = self._url.copy_with(path=f"{self._url.path.rstrip('/')}/{route}")
+        try:
+            async with client.stream(method, url, content=body, headers=headers) as response:
+                response.stream = _Bounded(response.stream)
+                response.encoding = "utf-8-sig"
+                if not response.is_success:
+                    await response.aread()
+                    raise _Refusal(response)
+                yield response
+        finally:
+            if self._closed or len(self._idle) >= _IDLE_CONNECTIONS:
+                await client.aclose()
+            else:
+                self._idle.append(client)
+
+    def _new_client(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(
+            headers=self._headers,
+            verify=self._tls,
+            timeout=httpx.Timeout(None, connect=20),
+            limits=httpx.Limits(keepalive_expiry=30),
+            trust_env=self._url.host not in ("127.0.0.1", "localhost", "::1"),  # a proxy cannot reach our loopback
+        )
+
+    @contextmanager
+    def _plain_errors(self) -> Iterator[None]:
+        """The one way out for failures: short, with no secret, and with no chain that might hold one."""
+        try:
+            yield
+            return
+        except _Refusal as refusal:
+            error = refusal.error
+        except ProviderError as raised:
+            error = raised
+        except (httpx.RequestError, ssl.SSLError, TimeoutError) as raised:
+            cause = str(raised) or type(raised).__name__
+            error = ProviderError("transient", f"The connection to {self._url.netloc.decode()} failed: {cause}")
+        reason = headline(clean(redact(str(error), self._settings.secrets)), 500)
+        raise ProviderError(error.kind, reason, error.retry_after, error.window) from None
+
+    def _warn_if_truncated(self, reply: Reply, sent: int) -> None:
+        # Text takes about four bytes a token.
+        if self._profile.truncates and reply.usage and 0 < reply.usage.prompt_tokens < sent // 10:
+            log.warning(
+                "The model read only %d tokens of about %d, so it has probably dropped part of the conversation. "
+                "Raise OLLAMA_CONTEXT_LENGTH, or set PERDURE_CONTEXT_TOKENS to the model's real window.",
+                reply.usage.prompt_tokens,
+                sent // 4,
+            )
+
+
+async def _follow(
+    response: httpx.Response, reader: Reader, timer: asyncio.Timeout, stall: float, on_delta: Callable[[Delta], None]
+) -> None:
+    """Feed the stream to `reader`. Only real deltas put `timer` back, since keep-alives can go on for ever."""
+    now = asyncio.get_running_loop().time
+    assert isinstance(response.stream, _Bounded)
+    async with aclosing(EventSource(response).aiter_sse()) as events:
+        async for event in events:
+            data = event.data.strip()
+            if data == "[DONE]":
+                # Reading on to the end of the body lets the connection be used again.
+                if reader.finish:
+                    timer.reschedule(now() + _WAIT_FOR_EOF)
+                    continue
+                return
+            if not data or event.event == "ping":
+                continue
+            before = reader.size, reader.finish
+            with _readable():
+                chunk = json.loads(data)
+                deltas = reader.feed({"error": chunk} if event.event == "error" and "error" not in chunk else chunk)
+            if reader.size > MAX_REPLY:
+                raise _too_large()
+            for delta in deltas:
+                on_delta(delta)
+            if (reader.size, reader.finish) != before:
+                response.stream.unread = 0
+                timer.reschedule(now() + (min(stall, _WAIT_FOR_USAGE) if reader.finish else stall))
+
+
+class _Bounded(httpx.AsyncByteStream):
+    """Refuses a body, or a line of a stream, that has no end."""
+
+    def __init__(self, stream: object) -> None:
+        assert isinstance(stream, httpx.AsyncByteStream)
+        self._stream = stream
+        self.unread = 0
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for data in self._stream:
+            self.unread += len(data)
+            if self.unread > MAX_REPLY:
+                raise _too_large()
+            yield data
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+class _Refusal(Exception):
+    """An HTTP error, with the body in which it may name a field."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        self.text = response.text
+        with _readable():
+            self.error = from_response(response.status_code, response.headers, self.text)
+
+
+def _too_large() -> ProviderError:
+    return ProviderError("rejected", f"The model's reply is over the limit of {MAX_REPLY // 2**20} MB.")
+
+
+@contextmanager
+def _readable() -> Iterator[None]:
+    """The reader takes JSON as it comes. What has no known shape at all is a garbled reply, and is asked again."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise ProviderError(
+            "transient", "The answer is not in the chat/completions format. If this lasts, check PERDURE_BASE_URL."
+        ) from None

@@ -1,0 +1,115 @@
+"""Sorting a provider's errors by what can be done about them. Codes are trusted over words."""
+
+import json
+import re
+import time
+from collections.abc import Mapping
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any, Literal
+
+Kind = Literal["transient", "auth", "quota", "model", "overflow", "rejected"]
+
+LONGEST_WAIT = 300.0
+
+_CODES: dict[str, Kind] = {
+    "insufficient_quota": "quota",
+    "exceeded_current_quota_error": "quota",
+    "context_length_exceeded": "overflow",
+    "exceed_context_size_error": "overflow",
+    "invalid_api_key": "auth",
+    "authentication_error": "auth",
+    "model_not_found": "model",
+    "model_decommissioned": "model",
+    "invalid_model": "model",
+    "content_filter": "rejected",
+}
+_WORDS: dict[Kind, str] = {
+    "overflow": "prompt is too long|input token count|maximum (prompt|context) length|reduce the length|token limit",
+    "quota": "spending limit|credit balance",
+    "auth": "api key (not valid|expired)|(incorrect|invalid) api key",
+    "model": r"(invalid|unknown|not a valid) model|model( \S+)? (does not exist|not exist|not found)",
+}
+_STATUSES: dict[int, Kind] = {401: "auth", 403: "auth", 404: "model", 405: "model", 413: "overflow"}
+_WINDOW = re.compile(
+    r'(?:"n_ctx": |maximum (?:context|prompt) length is |tokens allowed \(?|token limit: |\bLimit )(\d{3,9})\b'
+    r"|\b(\d{3,9}) maximum"
+)
+_DELAY = re.compile(r'(?:"retryDelay": "|(?:try again|retry) (?:in|after) )((?:\d+(?:\.\d+)? ?(?:ms|s|m|h))+)', re.I)
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+
+
+class ProviderError(Exception):
+    """A model call failed. `kind` says what can be done about it, and the text says why."""
+
+    def __init__(self, kind: Kind, reason: str, retry_after: float | None = None, window: int | None = None) -> None:
+        super().__init__(reason)
+        self.kind = kind
+        self.retry_after = retry_after
+        """The seconds that the provider asked us to wait."""
+        self.window = window
+        """After an overflow, the number of tokens that would fit, if the provider said."""
+
+
+def error_in(body: Any) -> Any:
+    """The error that a chunk or a body carries, or None."""
+    if isinstance(body, list) and body:
+        body = body[0]
+    if not isinstance(body, dict):
+        return None
+    if body.get("object") == "error":
+        return body
+    return body.get("error") or (body.get("x_groq") or {}).get("error") or None
+
+
+def from_response(status: int, headers: Mapping[str, str], text: str) -> ProviderError:
+    try:
+        body = json.loads(text)
+    except ValueError:
+        body = text
+    return classify(error_in(body) or body, status, headers)
+
+
+def classify(error: Any, status: int | None = None, headers: Mapping[str, str] | None = None) -> ProviderError:
+    """`status` is None for an error inside a 200, which may carry one as its code."""
+    fields = error if isinstance(error, dict) else {"message": error}
+    message = fields.get("message") or fields.get("detail") or error or "no reason given"
+    message = message if isinstance(message, str) else json.dumps(message, ensure_ascii=False)
+    codes = [str(fields.get(name)) for name in ("code", "type", "status_code")]
+    status = status or next((int(code) for code in codes if re.fullmatch("[45][0-9][0-9]", code)), None)
+    whole = json.dumps(fields)[:20_000]
+    kind = _kind(status, codes, whole)
+    window = _WINDOW.search(whole) if kind == "overflow" else None
+    wait = _wait(headers or {}, whole) if kind == "transient" else None
+    return ProviderError(
+        kind,
+        f"The provider answered {status or 'with an error'}: {message}",
+        retry_after=None if wait is None else min(max(wait, 0), LONGEST_WAIT),
+        window=int(window[1] or window[2]) if window else None,
+    )
+
+
+def _kind(status: int | None, codes: list[str], whole: str) -> Kind:
+    if known := next((_CODES[code] for code in codes if code in _CODES), None):
+        return known
+    if status == 402 or re.search(r'"quotaId": "[^"]*PerDay', whole):
+        return "quota"
+    # A rate limit may speak of billing or of token limits. Under 413 it is one request that can never fit.
+    if status in (408, 429) or ("rate_limit_exceeded" in codes and status != 413):
+        return "transient"
+    if worded := next((kind for kind, words in _WORDS.items() if re.search(words, whole, re.I)), None):
+        return worded
+    if status is None:
+        return "rejected" if "invalid_request_error" in codes else "transient"
+    # A redirect, like a 404, means a wrong URL, which a person can mend.
+    return _STATUSES.get(status, "model" if status < 400 else "rejected" if status < 500 else "transient")
+
+
+def _wait(headers: Mapping[str, str], whole: str) -> float | None:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        if re.fullmatch(r"-?\d+(\.\d+)?", value := headers.get(name, "")):
+            return float(value) * unit
+    if date := parsedate_tz(headers.get("retry-after", "")):
+        return mktime_tz(date) - time.time()
+    if prose := _DELAY.search(f"retry after {headers.get('retry-after', '')} {whole}"):
+        return sum(float(n) * _UNITS[unit] for n, unit in re.findall(r"([\d.]+) ?(ms|s|m|h)", prose[1].lower()))
+    return None
