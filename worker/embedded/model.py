@@ -1,0 +1,126 @@
+"""The embedded model: weights from Hugging Face, imported once into Ollama with a template for tool calls."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from perdure.errors import SettingsError, Unavailable
+from perdure.settings import EMBEDDED, Settings
+from perdure.text import digest, headline
+from perdure.worker.embedded.programs import announce, cache, find_program, once
+from perdure.worker.embedded.supervisor import Recipe
+
+CONTEXT_TOKENS = 8192
+
+# The repositories also hold ONNX copies, several times the size.
+_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "model.safetensors")
+_INSTEAD = "To use a real provider instead, set PERDURE_MODEL, PERDURE_BASE_URL and PERDURE_API_KEY."
+
+# SmolLM2 was trained to see tools inside <tools> and to call them inside <tool_call>. It knows no role for results,
+# so each is a user message that asks for an answer: left to itself, it would call the tool again.
+_TEMPLATE = """<|im_start|>system
+{{ .System }}{{ if .Tools }}
+
+You have access to the following tools:
+<tools>{{ .Tools }}</tools>
+
+To call tools, reply in exactly this format, with no other text:
+<tool_call>[{"name": "tool_name", "arguments": {"argument": "value"}}]</tool_call>{{ end }}<|im_end|>
+{{ range .Messages }}{{ if eq .Role "user" }}<|im_start|>user
+{{ .Content }}<|im_end|>
+{{ else if eq .Role "assistant" }}<|im_start|>assistant
+{{ .Content }}{{ if .ToolCalls }}<tool_call>[{{ range $i, $call := .ToolCalls }}{{ if $i }}, {{ end -}}
+{"name": "{{ $call.Function.Name }}", "arguments": {{ $call.Function.Arguments }}}
+{{- end }}]</tool_call>{{ end }}<|im_end|>
+{{ else if eq .Role "tool" }}<|im_start|>user
+The tool returned:
+{{ .Content }}
+
+Now answer my request in one plain sentence, without calling a tool.<|im_end|>
+{{ end }}{{ end }}<|im_start|>assistant
+"""
+_DEFINITION = {
+    "model": EMBEDDED,
+    "quantize": "q8_0",
+    "template": _TEMPLATE,
+    "parameters": {"num_ctx": CONTEXT_TOKENS, "num_predict": 1024, "stop": ["<|im_end|>", "<|im_start|>"]},
+}
+
+
+def serve(settings: Settings, start: Callable[[str, Recipe], list[int]]) -> str:
+    """Ollama's URL, once it has the model. Homes share the imported model, which is named after all that shapes it."""
+    repository = settings.embedded_model
+    edition = digest(repository, json.dumps(_DEFINITION))[:8]
+    folder = cache() / "models" / edition
+    try:
+        with once(folder) as needed:
+            files = _download(repository) if needed else []
+            program = find_program("ollama * cpu*", "ollama", settings.ollama_binary)
+            [port] = start(f"ollama-{edition}", _recipe(program, folder))
+            url = f"http://127.0.0.1:{port}"
+            if needed:
+                announce(f"Importing {repository} into Ollama (a minute or two, once).")
+                _import(files, url)
+                _prune(folder)
+    except OSError as error:
+        raise Unavailable(f"Cannot keep the embedded model in {folder}: {error}. {_INSTEAD}") from None
+    return url
+
+
+def _recipe(program: Path, folder: Path) -> Recipe:
+    env = {
+        "OLLAMA_HOST": "127.0.0.1:{port}",
+        "OLLAMA_MODELS": str(folder),
+        "OLLAMA_NO_CLOUD": "1",
+        "OLLAMA_NOPRUNE": "1",  # another home's server may be importing into the same folder
+        "HOME": str(folder),  # Ollama writes a key pair there
+    }
+    return Recipe(argv=[str(program), "serve"], env=env, ports=["{port}"], ready="Listening on")
+
+
+def _download(repository: str) -> list[Path]:
+    import huggingface_hub as hub
+    from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError, RepositoryNotFoundError
+
+    try:
+        missing = [name for name in _FILES if not isinstance(hub.try_to_load_from_cache(repository, name), str)]
+        if missing:
+            size = sum(hub.hf_hub_download(repository, name, dry_run=True).file_size or 0 for name in missing)
+            announce(f"Downloading the embedded model, {repository} ({size / 1e9:.1f} GB, once). {_INSTEAD}")
+        return [Path(hub.hf_hub_download(repository, name, local_files_only=not missing)) for name in _FILES]
+    except (HFValidationError, RemoteEntryNotFoundError, RepositoryNotFoundError):
+        problem = f"Hugging Face has no SmolLM2 model named {repository!r}."
+        raise SettingsError(f"{problem} Correct or remove PERDURE_EMBEDDED_MODEL.") from None
+    except Exception as error:  # the hub lets its HTTP libraries' errors through
+        problem = f"Cannot download {repository}: {headline(str(error), 300)}"
+        raise Unavailable(f"{problem}\nCheck the network and the disk, and run this again. {_INSTEAD}") from None
+
+
+def _import(files: list[Path], url: str) -> None:
+    import httpx
+
+    try:
+        with httpx.Client(base_url=url, timeout=None, trust_env=False) as ollama:
+            blobs = {}
+            for path in files:
+                with path.open("rb") as file:
+                    blobs[path.name] = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+                    file.seek(0)
+                    if not ollama.head(f"/api/blobs/{blobs[path.name]}").is_success:
+                        ollama.post(f"/api/blobs/{blobs[path.name]}", content=file).raise_for_status()
+            ollama.post("/api/create", json={**_DEFINITION, "files": blobs, "stream": False}).raise_for_status()
+    except httpx.HTTPError as error:
+        cause = error.response.text if isinstance(error, httpx.HTTPStatusError) else repr(error)
+        raise Unavailable(
+            f"Ollama could not import the embedded model: {headline(cause, 300)}\n"
+            f"It needs about 10 GB free in {cache()} for a moment. Run this again. {_INSTEAD}"
+        ) from None
+
+
+def _prune(folder: Path) -> None:
+    """Remove the gigabytes of unquantised copies that an import leaves behind."""
+    manifests = "".join(path.read_text() for path in folder.glob("manifests/**/latest"))
+    for blob in folder.glob("blobs/*"):
+        if blob.name.replace("-", ":") not in manifests:
+            blob.unlink()

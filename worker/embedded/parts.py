@@ -1,0 +1,115 @@
+"""A command's hold on its home's embedded parts."""
+
+import asyncio
+import fcntl
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+
+from perdure.errors import SettingsError, Unavailable
+from perdure.settings import Settings, is_secret
+from perdure.text import clean
+from perdure.worker.embedded import model, supervisor, temporal
+from perdure.worker.embedded.programs import find_program, in_thread
+from perdure.worker.embedded.supervisor import Recipe, open_lock, read_json, try_lock, write_json
+from perdure.worker.embedded.temporal import EmbeddedTemporal
+
+_START_TIMEOUT = 60
+
+
+class Parts:
+    """Starts each part on first use. They stay up until the home's last command has closed or died."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._folder = settings.home / "embedded"
+        self._hold: tuple[int, threading.Event] | None = None
+        self._guard = threading.Lock()
+
+    async def temporal(self) -> EmbeddedTemporal:
+        return await temporal.prepare(in_thread(self._start_temporal))
+
+    async def model(self) -> str:
+        """The base URL at which the model named `embedded` is served."""
+        url = await asyncio.wrap_future(in_thread(lambda: model.serve(self._settings, self._start)))
+        return f"{url}/v1"
+
+    def close(self) -> None:
+        with self._guard:
+            if self._hold:
+                lock, closed = self._hold
+                closed.set()
+                os.close(lock)
+                self._hold = None
+
+    def _start_temporal(self) -> list[int]:
+        program = find_program("temporalio-cli", "temporal", self._settings.temporal_binary)
+        return self._start("temporal", temporal.recipe(program))
+
+    def _start(self, name: str, recipe: Recipe) -> list[int]:
+        """Ask the supervisor for a part, and wait for its ports."""
+        wanted = self._folder / f"{name}.wanted"
+        try:
+            self._take_hold()
+            write_json(wanted, recipe)
+        except OSError as error:
+            problem = f"Cannot write to {self._folder}: {error.strerror}."
+            raise SettingsError(f"{problem} Set PERDURE_HOME to a folder that you can write to.") from None
+        deadline = time.monotonic() + _START_TIMEOUT
+        while wanted.exists() and time.monotonic() < deadline:
+            self._ensure_supervisor()
+            if part := read_json(self._folder / "parts.json").get(name):
+                return list(part["ports"])
+            time.sleep(0.005)
+        log = self._folder / f"{name}.log"
+        log = log if log.exists() else self._folder / "supervisor.log"
+        said = " ".join(clean(log.read_text(errors="replace")[-400:]).split()) or "nothing"
+        raise Unavailable(
+            f"The embedded {name} did not start ({recipe['argv'][0]}). It said: {said}\n"
+            f"See {log}. PERDURE_TEMPORAL_BINARY and PERDURE_OLLAMA_BINARY choose other programs."
+        )
+
+    def _take_hold(self) -> None:
+        with self._guard:
+            if not self._hold:
+                self._settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._folder.mkdir(mode=0o700, exist_ok=True)
+                lock, closed = open_lock(self._folder / "commands.lock"), threading.Event()
+                fcntl.flock(lock, fcntl.LOCK_SH)
+                self._hold = lock, closed
+                threading.Thread(target=self._watch, args=[closed], name="perdure-parts", daemon=True).start()
+
+    def _watch(self, closed: threading.Event) -> None:
+        """Replace a supervisor that was killed, or nobody would restart the parts or end them."""
+        while not closed.wait(1):
+            with suppress(OSError):
+                self._ensure_supervisor()
+
+    def _ensure_supervisor(self) -> None:
+        lock = open_lock(self._folder / "supervisor.lock")
+        try:
+            if not try_lock(lock):
+                return
+            (self._folder / "parts.json").unlink(missing_ok=True)
+            with (self._folder / "supervisor.log").open("w") as log:
+                # It inherits the lock that we hold, so no second one can start. `-I` keeps out the user's modules.
+                subprocess.run(
+                    [sys.executable, "-I", "-S", supervisor.__file__, str(lock)],
+                    cwd=self._folder,
+                    env={name: value for name, value in os.environ.items() if _is_passed_on(name)},
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[lock],
+                    start_new_session=True,
+                )
+        finally:
+            os.close(lock)
+
+
+def _is_passed_on(variable: str) -> bool:
+    """The parts need no secret, and settings meant for the user's own Temporal or Ollama would mislead them."""
+    return not (variable.startswith(("PERDURE_", "TEMPORAL_", "OLLAMA_")) or is_secret(variable))
