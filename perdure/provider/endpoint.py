@@ -6,27 +6,24 @@ import logging
 import re
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
-from httpx_sse import EventSource
 
 from perdure.errors import SettingsError
 from perdure.provider import profiles
 from perdure.provider.failures import ProviderError, from_response
 from perdure.provider.reader import Delta, Reader, Reply
+from perdure.provider.response import Bounded, readable, receive
 from perdure.settings import EMBEDDED, Settings
 from perdure.text import clean, digest, headline, redact
 from perdure.types.messages import Message, ToolSpec
 
 log = logging.getLogger(__name__)
 
-MAX_REPLY = 16 * 2**20
 _IDLE_CONNECTIONS = 256
-_WAIT_FOR_USAGE = 5.0
-_WAIT_FOR_EOF = 0.25
 
 
 @dataclass(frozen=True)
@@ -94,7 +91,7 @@ class Endpoint:
         with self._plain_errors():
             async with asyncio.timeout(20), self._request("GET", "models", None, {}) as response:
                 data = await response.aread()
-            with _readable():
+            with readable():
                 listing = json.loads(data)
                 models = listing if isinstance(listing, list) else listing["data"]
                 return sorted(str(each["id"]) for each in models or ())
@@ -130,14 +127,7 @@ class Endpoint:
                 asyncio.timeout(stall) as timer,
                 self._request("POST", "chat/completions", body, headers) as response,
             ):
-                if "text/event-stream" in response.headers.get("content-type", ""):
-                    await _follow(response, reader, timer, stall, on_delta)
-                else:
-                    data = await response.aread()
-                    with _readable():
-                        deltas = reader.feed_whole(json.loads(data))
-                    for delta in deltas:
-                        on_delta(delta)
+                await receive(response, reader, timer, stall, on_delta)
         # Once the finish reason is in, only the usage can still be lost.
         except TimeoutError:
             if not reader.finish:
@@ -147,7 +137,7 @@ class Endpoint:
                 raise
         for delta in reader.flush():
             on_delta(delta)
-        with _readable():
+        with readable():
             return reader.reply()
 
     @asynccontextmanager
@@ -159,7 +149,7 @@ class Endpoint:
         url = self._url.copy_with(path=f"{self._url.path.rstrip('/')}/{route}")
         try:
             async with client.stream(method, url, content=body, headers=headers) as response:
-                response.stream = _Bounded(response.stream)
+                response.stream = Bounded(response.stream)
                 response.encoding = "utf-8-sig"
                 if not response.is_success:
                     await response.aread()
@@ -207,74 +197,10 @@ class Endpoint:
             )
 
 
-async def _follow(
-    response: httpx.Response, reader: Reader, timer: asyncio.Timeout, stall: float, on_delta: Callable[[Delta], None]
-) -> None:
-    """Feed the stream to `reader`. Only real deltas put `timer` back, since keep-alives can go on for ever."""
-    now = asyncio.get_running_loop().time
-    assert isinstance(response.stream, _Bounded)
-    async with aclosing(EventSource(response).aiter_sse()) as events:
-        async for event in events:
-            data = event.data.strip()
-            if data == "[DONE]":
-                # Reading on to the end of the body lets the connection be used again.
-                if reader.finish:
-                    timer.reschedule(now() + _WAIT_FOR_EOF)
-                    continue
-                return
-            if not data or event.event == "ping":
-                continue
-            before = reader.size, reader.finish
-            with _readable():
-                chunk = json.loads(data)
-                deltas = reader.feed({"error": chunk} if event.event == "error" and "error" not in chunk else chunk)
-            if reader.size > MAX_REPLY:
-                raise _too_large()
-            for delta in deltas:
-                on_delta(delta)
-            if (reader.size, reader.finish) != before:
-                response.stream.unread = 0
-                timer.reschedule(now() + (min(stall, _WAIT_FOR_USAGE) if reader.finish else stall))
-
-
-class _Bounded(httpx.AsyncByteStream):
-    """Refuses a body, or a line of a stream, that has no end."""
-
-    def __init__(self, stream: object) -> None:
-        assert isinstance(stream, httpx.AsyncByteStream)
-        self._stream = stream
-        self.unread = 0
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        async for data in self._stream:
-            self.unread += len(data)
-            if self.unread > MAX_REPLY:
-                raise _too_large()
-            yield data
-
-    async def aclose(self) -> None:
-        await self._stream.aclose()
-
-
 class _Refusal(Exception):
     """An HTTP error, with the body in which it may name a field."""
 
     def __init__(self, response: httpx.Response) -> None:
         self.text = response.text
-        with _readable():
+        with readable():
             self.error = from_response(response.status_code, response.headers, self.text)
-
-
-def _too_large() -> ProviderError:
-    return ProviderError("rejected", f"The model's reply is over the limit of {MAX_REPLY // 2**20} MB.")
-
-
-@contextmanager
-def _readable() -> Iterator[None]:
-    """The reader takes JSON as it comes. What has no known shape at all is a garbled reply, and is asked again."""
-    try:
-        yield
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        raise ProviderError(
-            "transient", "The answer is not in the chat/completions format. If this lasts, check PERDURE_BASE_URL."
-        ) from None
