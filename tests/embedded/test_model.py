@@ -1,0 +1,78 @@
+"""The provider client against real Ollama."""
+
+import json
+from contextlib import aclosing, asynccontextmanager, closing
+
+import pytest
+
+from perdure.errors import SettingsError
+from perdure.provider import Ask, Endpoint, ProviderError
+from perdure.settings import Settings
+from perdure.tools.toolbox import BUILT_IN
+from perdure.types.messages import Function, Message, ToolCall
+from perdure.worker.embedded import Parts
+
+pytestmark = pytest.mark.timeout(900)
+
+TASK = Message(role="user", content="Read the file examples/launch.txt and tell me the launch code.")
+
+
+@asynccontextmanager
+async def embedded(**settings):
+    settings = Settings(**settings)
+    with closing(Parts(settings)) as parts:
+        async with aclosing(Endpoint(settings, await parts.model())) as endpoint:
+            yield endpoint
+
+
+async def ask(endpoint, messages, tools=(), model="embedded"):
+    deltas = []
+    request = Ask(model, Settings().system_prompt, endpoint.encode(messages, None), tools, "scope")
+    reply = await endpoint.ask(request, deltas.append)
+    assert "".join(delta.text for delta in deltas) == reply.message.content
+    return reply
+
+
+def result(call):
+    return Message(role="tool", tool_call_id=call.id, content="The launch code is 7421-MAPLE.\n")
+
+
+async def test_the_wire_works_and_a_second_use_is_silent(tmp_path, capfd):
+    small = {"home": tmp_path, "embedded_model": "HuggingFaceTB/SmolLM2-135M-Instruct", "extra_body": {"max_tokens": 4}}
+    call = ToolCall(id="a", function=Function(name="read_file", arguments='{"path":"examples/launch.txt"}'))
+    step = [TASK, Message(role="assistant", tool_calls=[call]), result(call)]
+
+    async with embedded(**small) as endpoint:
+        story = await ask(endpoint, [Message(role="user", content="Tell me a long story.")])
+        bare = await ask(endpoint, step)
+        equipped = await ask(endpoint, step, [BUILT_IN["read_file"].spec])
+        with pytest.raises(ProviderError) as unknown:
+            await ask(endpoint, [TASK], model="missing")
+
+    assert story.message.content
+    assert (story.cut_off, story.usage.completion_tokens) == (True, 4)
+    assert story.usage.prompt_tokens < bare.usage.prompt_tokens < equipped.usage.prompt_tokens
+    assert unknown.value.kind == "model"
+    capfd.readouterr()
+    async with embedded(**small) as endpoint:
+        assert await endpoint.models() == ["embedded:latest"]
+    assert capfd.readouterr() == ("", "")
+
+
+async def test_a_wrong_repository_names_the_setting(tmp_path):
+    with pytest.raises(SettingsError, match="PERDURE_EMBEDDED_MODEL"):
+        await Parts(Settings(home=tmp_path, embedded_model="not a/repository/name")).model()
+
+
+@pytest.mark.optin
+async def test_the_default_model_reads_a_file_and_answers_from_it(tmp_path):
+    tools = [BUILT_IN[name].spec for name in sorted(BUILT_IN)]
+
+    async with embedded(home=tmp_path) as endpoint:
+        first = (await ask(endpoint, [TASK], tools)).message
+        [call] = first.tool_calls
+        assert (call.function.name, json.loads(call.function.arguments)["path"]) == ("read_file", "examples/launch.txt")
+        second = (await ask(endpoint, [TASK, first, result(call)], tools)).message
+
+    assert "7421-MAPLE" in second.content
+    assert not second.tool_calls
