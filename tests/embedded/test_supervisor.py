@@ -15,6 +15,7 @@ import psutil
 import pytest
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
+from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSearchAttributes
 
 from perdure.errors import SettingsError, Unavailable
 from perdure.settings import Settings
@@ -104,10 +105,13 @@ async def test_two_commands_share_a_server_that_ends_after_the_last_is_killed(ho
 async def test_the_server_is_on_loopback_with_its_ui_and_search_attributes(home, parts):
     server = await parts.temporal()
 
+    client = await Client.connect(server.address)
+    status = TypedSearchAttributes([SearchAttributePair(SearchAttributeKey.for_keyword("PerdureStatus"), "queued")])
+    await client.start_workflow("Turn", id="first", task_queue="nobody", search_attributes=status)
     config = (await namespace(server)).config
     assert config.workflow_execution_retention_ttl.ToTimedelta() == timedelta(days=30)
     assert set(config.custom_search_attribute_aliases.values()) == {"PerdureConversation", "PerdureStatus"}
-    assert httpx.get(f"{server.ui_url}/api/v1/namespaces/default", trust_env=False).is_success
+    await until(lambda: httpx.get(f"{server.ui_url}/api/v1/namespaces/default", trust_env=False).is_success)
     sockets = psutil.Process(pids(home)["temporal"]).net_connections()
     assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 

@@ -76,7 +76,7 @@ def _recipe(program: Path, folder: Path) -> Recipe:
         "OLLAMA_NOPRUNE": "1",  # another home's server may be importing into the same folder
         "HOME": str(folder),  # Ollama writes a key pair there
     }
-    return Recipe(argv=[str(program), "serve"], env=env, ports=["{port}"], ready="Listening on")
+    return Recipe(argv=[str(program), "serve"], env=env, ports=["{port}"])
 
 
 def _download(repository: str) -> list[Path]:

@@ -32,9 +32,7 @@ class Recipe(TypedDict):
     argv: list[str]
     env: dict[str, str]
     ports: list[str]
-    """Placeholders in `argv` and `env`, each of which stands for a port."""
-    ready: str
-    """What the part prints once it serves."""
+    """Placeholders in `argv` and `env`, each of which stands for a port. The part is ready once all listen."""
 
 
 def supervise(folder: Path, own_lock: int) -> None:
@@ -75,7 +73,6 @@ class Part:
         self.ports: list[int] = []
         self._path = folder / name
         self._process: subprocess.Popen[bytes] | None = None
-        self._ready_text = b""
         self._has_served = False
         self._not_before = 0.0
 
@@ -91,7 +88,7 @@ class Part:
         elif self._process.poll() is not None:
             self.stop()
             self._failed()
-        elif not self.ready and self._ready_text in self._file("log").read_bytes():
+        elif not self.ready and all(map(_listens, self.ports)):
             self.ready = self._has_served = True
 
     def stop(self) -> None:
@@ -118,7 +115,6 @@ class Part:
             recipe: Recipe = json.loads(self._file("wanted").read_text())
             if not self._has_served:
                 self.ports = self._choose_ports(len(recipe["ports"]))
-            self._ready_text = recipe["ready"].encode()
             self._not_before = time.monotonic() + 1
             self._spawn(recipe, lock.fileno())
 
@@ -191,6 +187,12 @@ def _is_free(port: int) -> bool:
     except OSError:
         return False
     return True
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def _kill_group(pid: int) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from perdure.errors import Unavailable
+from perdure.types.payloads import SEARCH_ATTRIBUTES
 from perdure.worker.embedded.supervisor import Recipe
 
 RETENTION = timedelta(days=30)
@@ -32,14 +33,14 @@ def temporal_argv(program: Path, folder: Path, port: int | str, ui_port: int | s
         f"--db-filename={folder / 'temporal.db'}",
         *("--sqlite-pragma=journal_mode=WAL", "--sqlite-pragma=synchronous=FULL"),
         *(f"--dynamic-config-value={value}" for value in _TUNING),
-        *(f"--search-attribute={name}=Keyword" for name in ("PerdureConversation", "PerdureStatus")),
+        *(f"--search-attribute={name}=Keyword" for name in SEARCH_ATTRIBUTES),
     ]
 
 
 def recipe(program: Path) -> Recipe:
     """Parts run in the supervisor's folder, so that is where the database is."""
     argv = temporal_argv(program, Path(), "{port}", "{ui_port}")
-    return Recipe(argv=argv, env={}, ports=["{port}", "{ui_port}"], ready="Server:")
+    return Recipe(argv=argv, env={}, ports=["{port}", "{ui_port}"])
 
 
 async def prepare(starting: Future[list[int]]) -> EmbeddedTemporal:
