@@ -20,6 +20,7 @@ from perdure.errors import SettingsError, explain
 from perdure.text import digest
 
 EMBEDDED = "embedded"
+OPENAI_URL = "https://api.openai.com/v1"
 FILES = ("perdure.toml", ".env")
 SYSTEM_PROMPT = (
     "You are a capable assistant. Use the tools when a task needs them; paths are relative to the workspace. "
@@ -122,6 +123,10 @@ class Settings(BaseModel):
     """A turn's limit on prompt and completion tokens, with its children's; 0 is none."""
     max_seconds: Seconds = 0
     """A turn's limit on the time since it began to run; 0 is none."""
+    max_children: Count = 32
+    """How many tasks one turn may delegate."""
+    max_depth: Annotated[Count, Field(ge=1)] = 2
+    """How deep delegated tasks may nest."""
     max_concurrent: Annotated[Count, Field(ge=1)] = 64
     """Turns that run at once, across all processes."""
     max_pending: Count = 1024
@@ -173,7 +178,7 @@ class Settings(BaseModel):
             text = value if isinstance(value, str) else json.dumps(value, default=str)
             values.setdefault("temporal_env", {})[name.upper()] = text
         if values.get("model", EMBEDDED) != EMBEDDED and "base_url" not in values:
-            values["base_url"] = "https://api.openai.com/v1"
+            values["base_url"] = OPENAI_URL
             openai = {entry.name: entry for entry in [*dotenv, *environment]}
             for name in ("base_url", "api_key"):
                 if name not in latest and (entry := openai.get(f"OPENAI_{name.upper()}")):
@@ -187,6 +192,15 @@ class Settings(BaseModel):
     @property
     def store_url(self) -> str:
         return self.database_url or f"sqlite:///{self.home / 'perdure.db'}"
+
+    @property
+    def uses_temporal_profile(self) -> bool:
+        return bool(self.temporal_env.keys() & {"TEMPORAL_PROFILE", "TEMPORAL_CONFIG_FILE"})
+
+    @property
+    def has_cluster(self) -> bool:
+        """False if Temporal is embedded."""
+        return bool(self.temporal_address) or self.uses_temporal_profile
 
     @cached_property
     def secrets(self) -> list[str]:

@@ -1,0 +1,154 @@
+"""Follows turns' logs. One watcher serves every reader in the process, so readers cost the store next to nothing."""
+
+import asyncio
+import secrets
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from perdure.errors import NotFound, Unavailable
+from perdure.store.database import PATIENCE, Database
+from perdure.store.log import PAGE, News
+from perdure.types.events import Event
+
+CHANNEL = "perdure"
+POLL = 0.04
+"""Seconds between looks at what other processes wrote. On PostgreSQL a look also needs a notification, or RECHECK."""
+RECHECK = 1.0
+
+
+@dataclass
+class _Watch:
+    users: int = 0
+    readers: int = 0
+    last_event: int = 0
+    sealed: asyncio.Event = field(default_factory=asyncio.Event)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    recent: deque[Event] = field(default_factory=lambda: deque(maxlen=64))
+
+    def learn(self, news: News) -> None:
+        last_event = news.events[-1].id if news.events else news.last_event
+        if news.sealed:
+            self.sealed.set()
+        if last_event > self.last_event:
+            fresh = [event for event in news.events if event.id > self.last_event] if self.readers else []
+            if not fresh or fresh[0].id != self.last_event + 1:
+                self.recent.clear()
+            self.recent.extend(fresh)
+            self.last_event = last_event
+            self.wake()
+
+    def wake(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+
+class Feed:
+    def __init__(
+        self, database: Database, news: Callable[[Mapping[str, int | None]], Awaitable[dict[str, News]]]
+    ) -> None:
+        self.name = secrets.token_hex(8)
+        self._database = database
+        self._news = news
+        self._watches: dict[str, _Watch] = {}
+        self._watching = asyncio.Event()
+        self._notified = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def follow(self, turn_id: str, after: int) -> AsyncGenerator[Event]:
+        """Each event after `after`, to the end of the log. An outage of the store is waited out."""
+        with self._watch(turn_id, readers=1) as watch:
+            while True:
+                if watch.recent and watch.recent[0].id <= after + 1 <= watch.last_event:
+                    events = [event for event in watch.recent if event.id > after]
+                else:
+                    news = await self._read(turn_id, after)
+                    if news.sealed and not news.events:
+                        return
+                    watch.learn(news._replace(events=[]))
+                    events = news.events
+                for event in events:
+                    yield event
+                    if event.is_last:
+                        return
+                    after = event.id
+                while watch.last_event <= after and not watch.sealed.is_set():
+                    await watch.changed.wait()
+
+    async def sealed(self, turn_id: str) -> None:
+        """Return once the turn has ended."""
+        with self._watch(turn_id, readers=0) as watch:
+            await watch.sealed.wait()
+
+    def publish(self, appended: Mapping[str, list[Event]]) -> None:
+        for turn_id, events in appended.items():
+            if watch := self._watches.get(turn_id):
+                watch.learn(News(events, events[-1].id, events[-1].is_last))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    @contextmanager
+    def _watch(self, turn_id: str, readers: int) -> Iterator[_Watch]:
+        if not self._tasks:
+            loops = [self._poll, self._listen] if self._database.is_postgres else [self._poll]
+            self._tasks = [asyncio.create_task(loop()) for loop in loops]
+        watch = self._watches.setdefault(turn_id, _Watch())
+        watch.users += 1
+        watch.readers += readers
+        self._watching.set()
+        self._notified.set()
+        try:
+            yield watch
+        finally:
+            watch.users -= 1
+            watch.readers -= readers
+            if not watch.users:
+                del self._watches[turn_id]
+            if not self._watches:
+                self._watching.clear()
+
+    async def _read(self, turn_id: str, after: int) -> News:
+        while True:
+            try:
+                return (await self._news({turn_id: after}))[turn_id]
+            except KeyError:
+                raise NotFound(f"Turn {turn_id!r} was deleted.") from None
+            except Unavailable:
+                await asyncio.sleep(RECHECK)
+
+    async def _poll(self) -> None:
+        while True:
+            await self._watching.wait()
+            await asyncio.sleep(POLL)
+            if self._database.is_postgres:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(RECHECK):
+                        await self._notified.wait()
+                self._notified.clear()
+            watches = dict(self._watches)
+            with suppress(Unavailable):
+                found = await self._news(
+                    {id: each.last_event if each.readers else None for id, each in watches.items()}
+                )
+                for turn_id, watch in watches.items():
+                    news = found.get(turn_id) or News([], watch.last_event + 1, sealed=True)  # deleted
+                    watch.learn(news)
+                    if len(news.events) == PAGE:
+                        self._notified.set()
+
+    async def _listen(self) -> None:
+        import psycopg
+
+        url = self._database.url.set(drivername="postgresql").render_as_string(hide_password=False)
+        while True:
+            with suppress(psycopg.Error):
+                async with await psycopg.AsyncConnection.connect(url, autocommit=True, connect_timeout=PATIENCE) as db:
+                    await db.execute(f"LISTEN {CHANNEL}")
+                    async for notification in db.notifies():
+                        if notification.payload != self.name:
+                            self._notified.set()
+            await asyncio.sleep(RECHECK)

@@ -1,0 +1,188 @@
+"""A turn as its caller asks for it and sees it."""
+
+import json
+import re
+import secrets
+from datetime import datetime
+from typing import Annotated, Generic, Literal, TypeVar, get_args
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue
+
+from perdure.text import clean
+from perdure.types.messages import Message, ToolCall, Usage
+
+MAX_MESSAGE_BYTES = 1024 * 1024
+MAX_METADATA_BYTES = 16 * 1024
+TOO_LARGE = "is over the limit of"
+
+Status = Literal["queued", "running", "waiting", "paused", "completed", "stopped", "failed"]
+EndReason = Literal["completed", "stopped", "limit", "no_output", "failed"]
+PauseReason = Literal["shutdown", "provider", "auth", "quota", "model", "unknown_outcome", "compaction"]
+Phase = Literal["awaiting_model", "awaiting_tools", "final_response"]
+
+
+def is_id(text: str) -> bool:
+    return bool(re.fullmatch("[^/\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,200}", text))
+
+
+def new_id(text: str = "") -> str:
+    """An id that a person can recognise in a list: the first plain words of `text`, and 48 random bits."""
+    words = [word for word in text[:200].lower().split() if re.fullmatch("[a-z]{1,12}", word)]
+    return "-".join([*words[:4], secrets.token_hex(6)])
+
+
+def _id(text: str) -> str:
+    if not is_id(text):
+        raise ValueError("must be 1 to 200 characters, with no control characters and no '/'")
+    return text
+
+
+def _prose(text: str) -> str:
+    if len(text) > MAX_MESSAGE_BYTES or len((text := clean(text)).encode()) > MAX_MESSAGE_BYTES:
+        raise ValueError(f"{TOO_LARGE} 1 MiB; put the text in a file in the workspace, and name the file")
+    return text
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("is empty; say what the agent should do")
+    return text
+
+
+def _metadata(metadata: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if len(json.dumps(metadata, ensure_ascii=False, allow_nan=False).encode()) > MAX_METADATA_BYTES:
+        raise ValueError(f"{TOO_LARGE} 16 KiB; pass an id instead of the data")
+    return metadata
+
+
+Id = Annotated[str, AfterValidator(_id), Field(json_schema_extra={"minLength": 1, "maxLength": 200})]
+Line = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(clean)]
+Prose = Annotated[str, AfterValidator(_prose)]
+UserText = Annotated[Prose, AfterValidator(_not_blank)]
+Budget = Annotated[int, Field(ge=0, le=10**12)]
+
+
+class TurnRequest(BaseModel, frozen=True):
+    """What starts a turn. A field that is None comes from the worker's settings."""
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, hide_input_in_errors=True)
+
+    message: UserText
+    """The task: at most 1 MiB."""
+    conversation_id: Id | None = None
+    """The conversation to continue or create."""
+    turn_id: Id | None = None
+    """Makes the request safe to repeat: the same id gives the same turn."""
+    conversation_key: Line | None = None
+    """Declares which conversations belong together, so that they share a provider's cache."""
+    source: Id = "api"
+    ephemeral: bool = False
+    """Read the conversation, save nothing, and do not wait in its line."""
+    metadata: Annotated[dict[str, JsonValue], AfterValidator(_metadata)] = {}
+    """For tools, children and filters. The model never sees it."""
+    model: Line | None = None
+    system_prompt: Prose | None = None
+    tools: Annotated[list[Line], Field(max_length=1000)] | None = None
+    """Narrows the worker's tools to these."""
+    workspace: Line | None = None
+    """A folder under the configured workspace."""
+    approval: Literal["ask", "auto"] | None = None
+    """`auto` waives every `ask` approval of this turn, but none that needs an operator."""
+    max_steps: Budget | None = None
+    max_tokens: Budget | None = None
+    max_seconds: Annotated[float, Field(ge=0, le=10**9)] | None = None
+
+
+class Approval(BaseModel, frozen=True):
+    """A tool call that waits for an answer."""
+
+    id: str
+    tool: str
+    arguments: dict[str, JsonValue]
+    operator: bool = False
+    """Whether a chat user is barred from answering it."""
+
+
+class Answer(BaseModel, frozen=True):
+    """The answer to an approval."""
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    approved: bool
+    reason: Annotated[str, Field(max_length=4096), AfterValidator(clean)] | None = None
+    """Why not, for the model."""
+    always: bool = False
+    """Give the same answer to this tool for the rest of the turn."""
+
+
+class Checkpoint(BaseModel, frozen=True):
+    """How far a turn has got. Long texts in it are cut in the middle; the store has them whole."""
+
+    phase: Phase = "awaiting_model"
+    iteration: int = 0
+    assistant_message: Message | None = None
+    completed_tool_results: list[Message] = []
+    pending_tool_calls: list[ToolCall] = []
+
+
+class Turn(BaseModel, frozen=True):
+    """One user message and all the work that answers it."""
+
+    id: str
+    conversation_id: str
+    title: str
+    status: Status
+    end_reason: EndReason | None
+    pause_reason: PauseReason | None
+    answer: str | None
+    error: str | None
+    metadata: dict[str, JsonValue]
+    created_at: datetime
+    ended_at: datetime | None
+    next_retry_at: datetime | None
+    usage: Usage
+    approvals: list[Approval]
+    checkpoint: Checkpoint | None
+    retry_of: str | None
+    parent_id: str | None
+    """The turn that delegated this one."""
+    followed_by: str | None
+    """The turn made from steering messages that came too late for this one."""
+    last_event_id: int
+    """The newest event in this turn's log: follow from here to see only what happens next."""
+    temporal_ui_url: str | None = None
+
+
+class TurnFilter(BaseModel, frozen=True):
+    status: list[Status] = []
+    reason: EndReason | PauseReason | None = None
+    conversation_id: Id | None = None
+    metadata: Annotated[dict[str, JsonValue], Field(max_length=16)] = {}
+
+    def statuses(self) -> list[Status]:
+        """A pause reason implies its status, which an index can find."""
+        return self.status or (["paused"] if self.reason in get_args(PauseReason) else [])
+
+
+_Item = TypeVar("_Item")
+
+
+class Page(BaseModel, Generic[_Item], frozen=True):
+    """Part of a list, newest first. Pass `next` as `after` for the rest."""
+
+    items: list[_Item]
+    next: str | None
+
+
+class ServiceStatus(BaseModel, frozen=True):
+    """What runs, and where."""
+
+    temporal_address: str
+    temporal_ui_url: str | None
+    workers: int
+    running: int
+    pending: int
+    max_concurrent: int
+    max_pending: int
+    oldest_wait: float
+    """Seconds since the oldest pending turn was accepted."""
