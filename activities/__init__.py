@@ -1,1 +1,30 @@
 """Every effect of a turn: the model call, the tool call and the bookkeeping."""
+
+from collections.abc import Callable
+from typing import Any
+
+from perdure.activities.bookkeeping import Bookkeeping
+from perdure.activities.model import ModelCalls
+from perdure.activities.services import Services
+from perdure.activities.summary import Summaries
+from perdure.activities.tool import ToolCalls
+
+
+class Activities:
+    """Temporal wants a worker's activities before it starts, and `Services` exist only once it has."""
+
+    def __init__(self) -> None:
+        self._model, self._summaries, self._books = ModelCalls(), Summaries(), Bookkeeping()
+        self.tools = ToolCalls()
+
+    def connect(self, services: Services) -> None:
+        for group in (self._model, self._summaries, self._books, self.tools):
+            group.services = services
+
+    def definitions(self) -> list[Callable[..., Any]]:
+        books = self._books
+        return [
+            *(self._model.call_model, self._summaries.summarise, self.tools.run_tool),
+            *(books.begin, books.claim, books.pause, books.ask_approval),
+            *(books.nap, books.delegate, books.steer, books.end),
+        ]

@@ -1,1 +1,68 @@
-"""A durable agent runtime on Temporal."""
+"""A durable agent runtime on Temporal. This is the public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from perdure.client import Client
+    from perdure.errors import (
+        Conflict,
+        InvalidRequest,
+        NotFound,
+        PerdureError,
+        QueueFull,
+        SettingsError,
+        TooLarge,
+        Unavailable,
+    )
+    from perdure.settings import Settings
+    from perdure.tools import Tool, ToolContext, ToolError, TransientError, tool
+    from perdure.types.conversations import Conversation
+    from perdure.types.events import Event
+    from perdure.types.messages import Message
+    from perdure.types.turns import Approval, Turn
+    from perdure.worker.plugin import Plugin
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import a name when it is first used, so that `perdure --help` does not pay for Temporal and SQLAlchemy."""
+        for module in _MODULES if name in __all__ else ():
+            if hasattr(found := import_module(f"perdure.{module}"), name):
+                return getattr(found, name)
+        raise AttributeError(f"module 'perdure' has no attribute {name!r}")
+
+
+_MODULES = [
+    "errors",
+    "settings",
+    "types.turns",
+    "types.conversations",
+    "types.events",
+    "tools",
+    "client",
+    "worker.plugin",
+]
+
+__all__ = [
+    "Approval",
+    "Client",
+    "Conflict",
+    "Conversation",
+    "Event",
+    "InvalidRequest",
+    "Message",
+    "NotFound",
+    "PerdureError",
+    "Plugin",
+    "QueueFull",
+    "Settings",
+    "SettingsError",
+    "TooLarge",
+    "Tool",
+    "ToolContext",
+    "ToolError",
+    "TransientError",
+    "Turn",
+    "Unavailable",
+    "tool",
+]

@@ -1,1 +1,6 @@
-"""The deterministic part: the turn and its signals and queries."""
+"""The deterministic part. To run a turn as a child of your own workflow, pass a `TurnInput` to `Turn.run`."""
+
+from perdure.types.payloads import Outcome, TurnInput
+from perdure.workflows.turn import Turn
+
+__all__ = ["Outcome", "Turn", "TurnInput"]

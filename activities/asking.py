@@ -1,0 +1,68 @@
+"""One attempt at asking the model. Temporal is the only retry layer; this decides what to tell it."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable
+
+from perdure import logs, metrics
+from perdure.activities.attempts import again, give_up
+from perdure.activities.services import Services
+from perdure.provider import Ask, Delta, ProviderError, Reply
+from perdure.store import steps
+from perdure.store.transaction import Sealed
+from perdure.types.payloads import Trouble
+
+LONGEST_BACKOFF = 60
+logger = logging.getLogger(__name__)
+
+_FIXES = {
+    "auth": "Set a valid PERDURE_API_KEY for the worker, then run `perdure turns retry`.",
+    "quota": "Add credit or wait for the quota, then run `perdure turns retry`.",
+    "model": "Run `perdure turns retry --model NAME` with a model that the endpoint has.",
+    "overflow": "It does not fit the model's window. Shorten it, or retry with a larger model.",
+}
+
+
+async def ask(services: Services, attempt: steps.Attempt, request: Ask, on_delta: Callable[[Delta], None]) -> Reply:
+    """The model's reply. If the turn ends meanwhile, the request is closed."""
+    logs.bind(conversation_id=attempt.conversation_id)
+    started = time.monotonic()
+    asking = asyncio.create_task(services.endpoint.ask(request, on_delta))
+    sealed = asyncio.create_task(services.store.feed.sealed(attempt.turn_id))
+    try:
+        await asyncio.wait([asking, sealed], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        asking.cancel()
+        sealed.cancel()
+    if not asking.done():
+        raise Sealed("The turn has ended.")
+    try:
+        reply = asking.result()
+    except ProviderError as error:
+        raise await _failed(services, attempt, request, error) from None
+    metrics.model_seconds.observe(time.monotonic() - started)
+    for kind, count in reply.usage or ():
+        metrics.tokens.labels(kind.removesuffix("_tokens")).inc(count)
+    return reply
+
+
+def estimate_tokens(request: Ask) -> int:
+    return (len(request.transcript) + len(request.system_prompt)) // 4
+
+
+async def _failed(services: Services, attempt: steps.Attempt, request: Ask, error: ProviderError) -> Exception:
+    failing_for = time.time() - (attempt.failing_since or time.time())
+    if error.kind == "transient" and failing_for < services.settings.retry_for:
+        backoff = min(0.5 * 2 ** min(attempt.failures, 10), LONGEST_BACKOFF)
+        delay = (backoff if error.retry_after is None else error.retry_after) * random.uniform(1, 1.25)
+        logger.info("The model call failed, and is retried in %.1f s: %s", delay, error)
+        metrics.model_retries.inc()
+        await services.store.insist(steps.record_failure, attempt, str(error), delay)
+        return again(str(error), delay)
+    await services.store.insist(steps.record_failure, attempt, str(error), None)
+    # A provider that does not say how large its window is has still shown that it is smaller than this request.
+    window = min(error.window or 10**9, max(estimate_tokens(request), 256)) if error.kind == "overflow" else None
+    kind = "provider" if error.kind == "transient" else error.kind
+    return give_up(Trouble(kind=kind, message=f"{error} {_FIXES.get(kind, '')}".strip(), window=window))

@@ -1,0 +1,53 @@
+"""What every attempt at an activity does: name its turn in the log, heartbeat, and fail in Temporal's terms."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import timedelta
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from perdure import logs
+from perdure.errors import PerdureError, Unavailable
+from perdure.store.steps import Superseded
+from perdure.types.payloads import HEARTBEAT_EVERY, Trouble
+
+
+@asynccontextmanager
+async def attempting() -> AsyncIterator[str]:
+    """Gives the turn's id."""
+    info = activity.info()
+    turn_id = info.workflow_id or ""
+    logs.bind(turn_id=turn_id)
+    beating = None if info.is_local else asyncio.create_task(_beat())
+    try:
+        yield turn_id
+    except (Unavailable, Superseded) as error:
+        raise again(str(error), 1) from None
+    except PerdureError as error:
+        raise _failure(str(error), type(error).__name__) from None
+    finally:
+        if beating:
+            beating.cancel()
+
+
+def again(reason: str, delay: float) -> ApplicationError:
+    """Have Temporal retry after `delay`. The UI shows `reason` beside the pending activity."""
+    wait = timedelta(seconds=max(delay, 0.001))
+    return ApplicationError(reason, type="Retrying", next_retry_delay=wait, category=ApplicationErrorCategory.BENIGN)
+
+
+def give_up(trouble: Trouble) -> ApplicationError:
+    """Hand the workflow something that retrying will not mend."""
+    return _failure(trouble.message, trouble.kind, trouble)
+
+
+def _failure(message: str, type: str, *details: object) -> ApplicationError:
+    return ApplicationError(message, *details, type=type, non_retryable=True, category=ApplicationErrorCategory.BENIGN)
+
+
+async def _beat() -> None:
+    while True:
+        await asyncio.sleep(HEARTBEAT_EVERY.total_seconds())
+        activity.heartbeat()

@@ -1,0 +1,307 @@
+"""The one door to perdure. The command line and the HTTP service are thin calls on it."""
+
+import asyncio
+import math
+import secrets
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, aclosing, closing, contextmanager, suppress
+from typing import Literal, Self
+
+from pydantic import JsonValue, TypeAdapter, ValidationError
+
+from perdure import tools as toolkit
+from perdure.cluster import Cluster
+from perdure.errors import Conflict, InvalidRequest, TooLarge, explain
+from perdure.settings import Settings
+from perdure.store import Store, admission, approvals, conversations, deletion, ending, line, requests, steering, turns
+from perdure.store.admission import Planner, Route
+from perdure.tools import Tool
+from perdure.types.conversations import Conversation, ConversationSummary
+from perdure.types.events import Event
+from perdure.types.messages import Message, unpaired
+from perdure.types.payloads import ApproveSignal, Ending
+from perdure.types.turns import (
+    TOO_LARGE,
+    EndReason,
+    Id,
+    Page,
+    PauseReason,
+    ServiceStatus,
+    Status,
+    Turn,
+    TurnFilter,
+    TurnRequest,
+    new_id,
+)
+from perdure.worker.embedded import Parts
+
+_ID = TypeAdapter[str](Id)
+
+
+class Client:
+    """Starts, follows and operates turns. Use it as `async with Client() as client`.
+
+    With `worker=True`, or with `tools`, this process also runs turns, and leaving the block drains it. Otherwise they
+    run wherever a `perdure serve` or `perdure worker` with the same settings does.
+    """
+
+    def __init__(self, settings: Settings | None = None, *, worker: bool = False, tools: Sequence[Tool] = ()) -> None:
+        self.settings = settings or Settings.load()
+        self.picked_up: list[str] = []
+        """The turns that this process's worker found under way with nobody on them."""
+        self._hosts_worker = worker or bool(tools)
+        self._tools = tools
+        self._planner: Planner | None = None
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            await self._open(stack)
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    async def start(
+        self,
+        message: str,
+        *,
+        conversation_id: str | None = None,
+        turn_id: str | None = None,
+        conversation_key: str | None = None,
+        source: str = "api",
+        ephemeral: bool = False,
+        metadata: Mapping[str, JsonValue] | None = None,
+        model: str | None = None,
+        system_prompt: str | None = None,
+        tools: Sequence[str] | None = None,
+        workspace: str | None = None,
+        approval: Literal["ask", "auto"] | None = None,
+        max_steps: int | None = None,
+        max_tokens: int | None = None,
+        max_seconds: float | None = None,
+        history: Sequence[Message] = (),
+    ) -> Turn:
+        """Accept a turn; `TurnRequest` describes the fields. `history` opens a new conversation with those messages."""
+        given = {
+            name: value for name, value in locals().items() if name in TurnRequest.model_fields and value is not None
+        }
+        with _checking():
+            request = TurnRequest.model_validate(given)
+        if problem := unpaired(history):
+            raise InvalidRequest(f"history: {problem}.")
+        route = await self._route()
+        return self._linked(
+            await self._store.write(
+                lambda tx: turns.view(tx, admission.accept(tx, route, request, self._planner, history))
+            )
+        )
+
+    async def turn(self, turn_id: str, *, wait: float = 0) -> Turn:
+        """The turn. With `wait`, hold on for up to that many seconds while it is queued or running."""
+        turn = self._linked(await self._store.read(turns.get, turn_id))
+        if not wait or turn.status not in ("queued", "running"):
+            return turn
+        with suppress(TimeoutError):
+            async with (
+                asyncio.timeout(None if wait == math.inf else wait),
+                aclosing(self._store.feed.follow(turn_id, turn.last_event_id)) as events,
+            ):
+                async for event in events:
+                    if event.kind in ("paused", "approval_requested"):
+                        turn = await self.turn(turn_id)
+                        if turn.status not in ("queued", "running"):
+                            return turn
+        return await self.turn(turn_id)
+
+    async def result(self, turn_id: str) -> Turn:
+        """The turn once it has ended, however long it waits for a person on the way."""
+        await self._store.read(turns.exists, turn_id)
+        await self._store.feed.sealed(turn_id)
+        return await self.turn(turn_id)
+
+    async def events(self, turn_id: str, *, after: int = 0) -> AsyncGenerator[Event]:
+        """The turn's events from the start, or after the one with this id, as they come and up to its last."""
+        await self._store.read(turns.exists, turn_id)
+        async with aclosing(self._store.feed.follow(turn_id, after)) as events:
+            async for event in events:
+                yield event
+
+    async def turns(
+        self,
+        *,
+        status: Status | Sequence[Status] = (),
+        reason: EndReason | PauseReason | None = None,
+        conversation_id: str | None = None,
+        metadata: Mapping[str, JsonValue] | None = None,
+        limit: int = 50,
+        after: str | None = None,
+    ) -> Page[Turn]:
+        """Turns, newest first, that match every filter. `reason` is an end reason or a pause reason."""
+        statuses = [status] if isinstance(status, str) else list(status)
+        with _checking():
+            wanted = TurnFilter(
+                status=statuses, reason=reason, conversation_id=conversation_id, metadata=dict(metadata or {})
+            )
+        page = await self._store.read(turns.page, wanted, limit, after)
+        return Page(items=[self._linked(turn) for turn in page.items], next=page.next)
+
+    async def stop(self, turn_id: str) -> bool:
+        """End the turn and keep its work, with or without a worker. False if it had already ended."""
+        if (await self._store.read(turns.exists, turn_id)).end_reason:
+            return False
+        # The signal is enough, and it goes first. Ending the turn from here as well needs no worker.
+        await self._cluster.signal(turn_id, "stop")
+        return (await self._store.write(ending.end, turn_id, Ending(reason="stopped"))).end_reason == "stopped"
+
+    async def shutdown(self, turn_id: str) -> Turn:
+        """Ask the turn to pause once its running calls have finished."""
+        await self._store.read(turns.pauses, turn_id)
+        await self._signal(turn_id, "shutdown")
+        return await self.turn(turn_id)
+
+    async def resume(self, turn_id: str) -> Turn:
+        """Go on from a pause, or call off a shutdown that has not yet taken hold."""
+        pauses = await self._store.read(turns.pauses, turn_id)
+        await self._signal(turn_id, "resume")
+        await self._store.write(line.resume, pauses)
+        return await self.turn(turn_id)
+
+    async def retry(
+        self,
+        turn_id: str,
+        *,
+        model: str | None = None,
+        max_steps: int | None = None,
+        max_tokens: int | None = None,
+        max_seconds: float | None = None,
+    ) -> Turn:
+        """The turn that carries the work on: this one if it is paused, and a new one after a failure or a limit."""
+        changes = {
+            name: value for name, value in locals().items() if name.startswith(("model", "max_")) and value is not None
+        }
+        with _checking():
+            checked = TurnRequest.model_validate({"message": "-", **changes}).model_dump(include=set(changes))
+        if (await self.turn(turn_id)).status != "paused":
+            route = await self._route()
+            return await self.turn(
+                (await self._store.write(admission.retry, route, turn_id, checked, self._planner)).id
+            )
+        if checked.keys() - {"model"}:
+            raise Conflict(f"Turn {turn_id!r} is paused, and keeps its limits. Retry it without new ones.")
+        if checked:
+            await self._store.write(requests.change_model, turn_id, checked["model"])
+        return await self.resume(turn_id)
+
+    async def approve(self, turn_id: str, approval_id: str, *, always: bool = False) -> Turn:
+        """Let a call run. With `always`, so may that tool's other calls in this turn."""
+        return await self._answer(turn_id, approval_id, True, None, always)
+
+    async def deny(self, turn_id: str, approval_id: str, reason: str | None = None, *, always: bool = False) -> Turn:
+        """Refuse a call. The model is told, with the reason."""
+        return await self._answer(turn_id, approval_id, False, reason, always)
+
+    async def send(self, turn_id: str, message: str) -> Turn:
+        """Steer a turn. Gives the turn that has the message: a new one, if it came too late for this one."""
+        with _checking():
+            text = TurnRequest(message=message).message
+        await self._cluster.check()
+        return await self.turn(
+            await self._store.write(steering.send, turn_id, secrets.token_hex(8), text, bounded=True)
+        )
+
+    async def conversation(self, conversation_id: str, *, context: bool = False) -> Conversation:
+        """With everything that was said or, with `context`, what the model now sees of it."""
+        return await self._store.read(conversations.get, conversation_id, context=context)
+
+    async def conversations(
+        self, *, source: str | None = None, limit: int = 50, after: str | None = None
+    ) -> Page[ConversationSummary]:
+        return await self._store.read(conversations.page, _id("source", source), limit, after)
+
+    async def fork(self, conversation_id: str, *, into: str | None = None) -> Conversation:
+        """A new conversation with the same messages so far."""
+        return await self._store.write(conversations.fork, conversation_id, _id("into", into) or new_id())
+
+    async def compact(self, conversation_id: str, *, into: str | None = None) -> Turn:
+        """Start a turn that summarises the older messages. With `into`, the conversation ends and goes on there."""
+        order = (await self._route(), conversation_id, _id("into", into), self._planner)
+        return await self.turn((await self._store.write(admission.compact, *order)).id)
+
+    async def delete_conversation(self, conversation_id: str) -> None:
+        """Delete its text, less what a fork shares, with its turns and their workflows' histories."""
+        # The store goes last: if this is cut short, calling it again finds what is left.
+        traces = await self._store.read(deletion.traces, conversation_id)
+        for turn_id in traces.turn_ids:
+            await self._cluster.delete_histories(turn_id)
+        await asyncio.to_thread(toolkit.forget, self.settings, traces.call_keys)
+        await self._store.write(deletion.delete_conversation, conversation_id)
+        await self._store.database.run(self._store.database.scrub, writes=True)
+
+    async def status(self) -> ServiceStatus:
+        return await self._store.read(turns.service_status, self._cluster.address, self._cluster.ui_url)
+
+    async def tally(self) -> dict[tuple[Status, str], int]:
+        """How many turns the store has of each status and reason."""
+        return await self._store.read(turns.tally)
+
+    async def check(self) -> None:
+        """Raise `Unavailable` unless both Temporal and the store answer."""
+        await asyncio.gather(self._cluster.check(), self._store.write(line.count, "running"))
+
+    async def _open(self, stack: AsyncExitStack) -> None:
+        settings = self.settings
+        if self._hosts_worker:
+            from perdure.worker.host import host
+            from perdure.worker.runtime import Runtime, require_model
+
+            runtime = Runtime(settings, self._tools)
+            await require_model(settings)
+        self._store = await stack.enter_async_context(aclosing(Store(settings, toolkit.salvage)))
+        await self._store.open()
+        parts = stack.enter_context(closing(Parts(settings)))
+        address, ui_url = settings.temporal_address, settings.temporal_ui_url
+        if not settings.has_cluster:
+            embedded = await parts.temporal()
+            address, ui_url = embedded.address, embedded.ui_url
+        self._store.courier = self._cluster = await Cluster.connect(
+            settings, address, ui_url, lazy=not self._hosts_worker
+        )
+        if self._hosts_worker:
+            services, self.picked_up = await stack.enter_async_context(host(runtime, self._store, self._cluster, parts))
+            # Pinning at once gives a wrong tool or workspace an error here, instead of a failed turn.
+            self._planner = services.planner
+
+    async def _route(self) -> Route:
+        """Asked before a turn is accepted, so that a caller who is refused has left nothing behind."""
+        return Route(await self._cluster.check(), self.settings.task_queue)
+
+    async def _answer(self, turn_id: str, key: str, approved: bool, reason: str | None, always: bool) -> Turn:
+        with _checking():
+            answer = ApproveSignal(id=key, approved=approved, reason=reason, always=always)
+        if owner := await self._store.read(approvals.owner, turn_id, key, answer):
+            await self._signal(owner, "approve", answer)
+            await self._store.write(approvals.answer, owner, key, answer)
+        return await self.turn(turn_id)
+
+    async def _signal(self, turn_id: str, name: str, *args: object) -> None:
+        if not await self._cluster.signal(turn_id, name, *args):
+            raise Conflict(f"Turn {turn_id!r} has no running workflow: it has just ended, or has yet to start.")
+
+    def _linked(self, turn: Turn) -> Turn:
+        return turn.model_copy(update={"temporal_ui_url": self._cluster.link(turn.id)})
+
+
+def _id(name: str, value: str | None) -> str | None:
+    with _checking(f"{name}: "):
+        return None if value is None else _ID.validate_python(value)
+
+
+@contextmanager
+def _checking(prefix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        problem = f"{prefix}{explain(error)}."
+        raise (TooLarge if TOO_LARGE in problem else InvalidRequest)(problem) from None

@@ -1,0 +1,161 @@
+"""perdure's side of a connection to Temporal: starting a turn's workflow, signalling it, and asking after it."""
+
+import functools
+import json
+import logging
+import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Self
+from urllib.parse import quote
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice import v1 as api
+from temporalio.client import Client, Plugin, WorkflowExecutionStatus
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.envconfig import ClientConfig
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
+from temporalio.service import RPCError, RPCStatusCode
+
+from perdure.errors import SettingsError, Unavailable
+from perdure.settings import Settings
+from perdure.text import headline, redact
+from perdure.types.payloads import SEARCH_ATTRIBUTES, TASK_TIMEOUT, TurnInput
+
+_PATIENCE = timedelta(seconds=4)
+logger = logging.getLogger(__name__)
+
+
+class Cluster:
+    def __init__(self, client: Client, settings: Settings, ui_url: str | None) -> None:
+        self.client = client
+        self.address = client.service_client.config.target_host
+        self.ui_url = ui_url
+        self._secrets = settings.secrets
+        self._namespace_id: str | None = None
+
+    @classmethod
+    async def connect(cls, settings: Settings, address: str | None, ui_url: str | None, *, lazy: bool) -> Self:
+        """With no address, the SDK finds it in the profile that the settings name."""
+        variables = settings.temporal_env | ({"TEMPORAL_ADDRESS": address} if address else {})
+        plugins = [_plugin(name) for name in settings.temporal_plugins]
+        try:
+            config = ClientConfig.load_client_connect_config(
+                override_env_vars=variables, disable_file=not settings.uses_temporal_profile
+            )
+            config["plugins"] = [*config.get("plugins", []), *plugins]
+            client = await Client.connect(
+                **config, data_converter=pydantic_data_converter, runtime=_runtime(), lazy=lazy
+            )
+        except (RuntimeError, ValueError, TypeError, OSError) as error:
+            raise _away(address, error, settings.secrets) from None
+        return cls(client, settings, ui_url)
+
+    def link(self, turn_id: str) -> str | None:
+        return self.ui_url and f"{self.ui_url}/namespaces/{self.client.namespace}/workflows/{quote(turn_id, safe='')}"
+
+    async def check(self) -> str:
+        """Prove that Temporal answers. Gives the namespace's id, which no other cluster shares."""
+        service = self.client.workflow_service
+        with self._translating():
+            if self._namespace_id is None:
+                request = api.DescribeNamespaceRequest(namespace=self.client.namespace)
+                self._namespace_id = (await service.describe_namespace(request, timeout=_PATIENCE)).namespace_info.id
+            else:
+                await service.get_system_info(api.GetSystemInfoRequest(), timeout=_PATIENCE)
+        return self._namespace_id
+
+    async def start(self, turn_id: str, task_queue: str, input: TurnInput) -> None:
+        try:
+            with self._translating():
+                await self.client.start_workflow(
+                    "Turn",
+                    input.model_dump(mode="json", exclude_defaults=True),
+                    id=turn_id,
+                    task_queue=task_queue,
+                    task_timeout=TASK_TIMEOUT,
+                    id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+                    static_summary=input.summary,
+                    request_eager_start=True,
+                    rpc_timeout=_PATIENCE,
+                )
+        except Unavailable as error:
+            logger.warning("Turn %s is accepted, and starts when Temporal is back. %s", turn_id, error)
+
+    async def wake(self, turn_id: str) -> None:
+        with suppress(Unavailable):
+            await self.signal(turn_id, "wake")
+
+    async def signal(self, turn_id: str, name: str, *args: object) -> bool:
+        """False if the turn has no running workflow."""
+        with self._translating(), _unless_missing():
+            await self.client.get_workflow_handle(turn_id).signal(name, args=args, rpc_timeout=_PATIENCE)
+            return True
+        return False
+
+    async def state(self, turn_id: str) -> WorkflowExecutionStatus | None:
+        """Asked by workflow id, since a reset or a continue-as-new closes one run and opens another."""
+        with self._translating(), _unless_missing():
+            return (await self.client.get_workflow_handle(turn_id).describe(rpc_timeout=_PATIENCE)).status
+        return None
+
+    async def is_searchable(self) -> bool:
+        """Whether the cluster has our search attributes. Setting one that it lacks would stall the workflow."""
+        try:
+            query = " AND ".join(f"{name} = 'x'" for name in SEARCH_ATTRIBUTES)
+            await self.client.count_workflows(query, rpc_timeout=_PATIENCE)
+        except RPCError:
+            return False
+        return True
+
+    async def delete_histories(self, turn_id: str) -> None:
+        with self._translating():
+            runs = self.client.list_workflows(f"WorkflowId = {json.dumps(turn_id, ensure_ascii=False)}")
+            # The list can lag behind, so the newest run, which has the empty id here, is always included.
+            for run_id in ["", *[run.run_id async for run in runs]]:
+                execution = WorkflowExecution(workflow_id=turn_id, run_id=run_id)
+                request = api.DeleteWorkflowExecutionRequest(
+                    namespace=self.client.namespace, workflow_execution=execution
+                )
+                with _unless_missing():
+                    await self.client.workflow_service.delete_workflow_execution(request, retry=True, timeout=_PATIENCE)
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except (RPCError, RuntimeError) as error:  # a lazy client's failure to connect is a RuntimeError
+            raise _away(self.address, error, self._secrets) from None
+
+
+@contextmanager
+def _unless_missing() -> Iterator[None]:
+    try:
+        yield
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+
+
+def _away(address: str | None, error: Exception, secrets: list[str]) -> Unavailable:
+    reason = headline(redact(str(error), secrets), 200)
+    return Unavailable(f"Cannot use Temporal at {address or 'its profile'}: {reason}. Check the TEMPORAL_* settings.")
+
+
+def _plugin(name: str) -> Plugin:
+    try:
+        plugin = pkgutil.resolve_name(name)
+    except Exception as error:
+        raise SettingsError(f"temporal_plugins: cannot load {name!r}: {error}") from None
+    if not isinstance(plugin, Plugin):
+        raise SettingsError(f"temporal_plugins: {name!r} must be an instance of temporalio.client.Plugin.")
+    return plugin
+
+
+@functools.cache
+def _runtime() -> Runtime:
+    """The SDK's core prints to the terminal by itself unless its log is forwarded."""
+    forwarding = LogForwardingConfig(logger=logging.getLogger("temporalio.core"))
+    return Runtime(telemetry=TelemetryConfig(logging=LoggingConfig(LoggingConfig.default.filter, forwarding)))

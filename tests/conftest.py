@@ -1,0 +1,57 @@
+import os
+
+import pytest
+
+from tests.project import THEIRS, Project
+from tests.scripted_model import ScriptedModel
+from tests.servers import Postgres, Temporal
+
+
+@pytest.fixture(scope="session", autouse=True)
+def scratch_environment(tmp_path_factory):
+    """No test sees the caller's endpoint, cluster or home. Only the cache of downloads is shared."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(THEIRS)]:
+            patch.delenv(name)
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def temporal(tmp_path_factory):
+    with Temporal(tmp_path_factory.mktemp("temporal"), ui=True) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    with Postgres(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
+@pytest.fixture
+def model():
+    with ScriptedModel() as model:
+        yield model
+
+
+@pytest.fixture
+def project(tmp_path, temporal, model):
+    project = Project(tmp_path, temporal, model.url)
+    yield project
+    project.close()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def each_database(request, project):
+    """Runs the test once on each database. List it before `client`."""
+    if request.param == "postgres":
+        project.values["database_url"] = request.getfixturevalue("postgres").new_database()
+    return request.param
+
+
+@pytest.fixture
+async def client(project):
+    """A client with a worker in this process."""
+    async with project.client(shutdown_grace=0) as client:
+        yield client

@@ -1,0 +1,40 @@
+"""What a turn pins when it starts: its request's choices, over this worker's settings."""
+
+from perdure.errors import InvalidRequest
+from perdure.settings import Settings
+from perdure.tools import Toolbox
+from perdure.types.payloads import Limits, Plan
+from perdure.types.turns import TurnRequest
+
+
+def plan(settings: Settings, toolbox: Toolbox, default_window: int, request: TurnRequest) -> Plan:
+    offered = toolbox.names()
+    if unknown := [name for name in request.tools or [] if name not in offered]:
+        raise InvalidRequest(f"tools: there is no tool {unknown[0][:100]!r}. The tools are: {', '.join(offered)}.")
+    budgets = {
+        name: getattr(settings, name) if getattr(request, name) is None else getattr(request, name)
+        for name in ("max_steps", "max_tokens", "max_seconds")
+    }
+    return Plan(
+        model=request.model or settings.model,
+        system_prompt=settings.system_prompt if request.system_prompt is None else request.system_prompt,
+        tools=[name for name in offered if request.tools is None or name in request.tools],
+        workspace=_workspace(settings, request.workspace or "."),
+        approval="waived" if request.approval == "auto" else request.approval or settings.approval,
+        metadata=request.metadata,
+        limits=Limits(
+            **budgets,
+            context_tokens=settings.context_tokens or default_window,
+            retry_paused_after=settings.retry_paused_after,
+        ),
+    )
+
+
+def _workspace(settings: Settings, folder: str) -> str:
+    try:
+        path = (settings.workspace / folder).resolve()
+        if path.is_relative_to(settings.workspace) and path.is_dir():
+            return str(path)
+    except (OSError, RuntimeError):  # a name that is too long, or a loop of links
+        pass
+    raise InvalidRequest(f"workspace: {folder[:100]!r} is not a folder inside the configured workspace.")

@@ -1,0 +1,66 @@
+"""perdure inside a team's own Temporal worker."""
+
+import dataclasses
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing, closing
+
+from temporalio.contrib.pydantic import PydanticPayloadConverter
+from temporalio.converter import DataConverter, DefaultPayloadConverter
+from temporalio.plugin import SimplePlugin
+from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+
+from perdure.cluster import Cluster
+from perdure.settings import Settings
+from perdure.store import Store
+from perdure.tools import Tool, salvage
+from perdure.worker.embedded import Parts
+from perdure.worker.runtime import Runtime
+from perdure.workflows import Turn
+
+
+class Plugin(SimplePlugin):
+    """Pass it to `temporalio.client.Client.connect(plugins=[…])`, and that client's workers also run turns."""
+
+    def __init__(self, settings: Settings | None = None, *, tools: Sequence[Tool] = ()) -> None:
+        super().__init__("perdure", data_converter=_with_pydantic, workflows=[Turn], workflow_runner=_passing_through)
+        self._settings = settings or Settings.load()
+        self._tools = tools
+        self._runtimes: dict[str, Runtime] = {}
+
+    def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        config = super().configure_worker(config)
+        where = {
+            "task_queue": config["task_queue"],
+            "temporal_address": config["client"].service_client.config.target_host,
+        }
+        runtime = self._runtimes[config["task_queue"]] = Runtime(self._settings.model_copy(update=where), self._tools)
+        config["activities"] = [*config.get("activities", []), *runtime.activities.definitions()]
+        return config
+
+    async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        runtime = self._runtimes[worker.task_queue]
+        settings = runtime.settings
+        cluster = Cluster(worker.client, settings, settings.temporal_ui_url)
+        with closing(Parts(settings)) as parts:
+            async with aclosing(Store(settings, salvage)) as store:
+                await store.open()
+                store.courier = cluster
+                async with runtime.running(store, cluster, parts):
+                    await next(worker)
+
+
+def _with_pydantic(converter: DataConverter | None) -> DataConverter:
+    """A team's codec stays. So does a payload converter of its own, which then has to handle pydantic models."""
+    converter = converter or DataConverter.default
+    if converter.payload_converter_class is not DefaultPayloadConverter:
+        return converter
+    return dataclasses.replace(converter, payload_converter_class=PydanticPayloadConverter)
+
+
+def _passing_through(runner: WorkflowRunner | None) -> WorkflowRunner:
+    runner = runner or SandboxedWorkflowRunner()
+    if isinstance(runner, SandboxedWorkflowRunner):
+        modules = ("perdure", "pydantic_core", "annotated_types")
+        return dataclasses.replace(runner, restrictions=runner.restrictions.with_passthrough_modules(*modules))
+    return runner
