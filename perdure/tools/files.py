@@ -1,4 +1,4 @@
-"""The built-in tools that read, list, search, write and edit files. Their docstrings go to the model: keep them short."""
+"""The built-in tools that read, list, search, write and edit files. The model reads their docstrings."""
 
 import asyncio
 import itertools

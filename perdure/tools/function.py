@@ -53,7 +53,7 @@ class FunctionTool(Tool, Generic[_P, _R]):
         if not re.fullmatch("[A-Za-z0-9_-]{1,64}", name):
             raise ValueError(f"{name!r} cannot name a tool. Give name= up to 64 ASCII letters, digits, _ or -.")
         functools.update_wrapper(self, function, updated=())
-        self._function = function
+        self._function: Callable[..., _R] = function
         self._arguments, self._context_names = _read_signature(function, name)
         schema = self._arguments.model_json_schema(schema_generator=_CompactSchema)
         del schema["additionalProperties"]

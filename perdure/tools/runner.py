@@ -10,7 +10,8 @@ It talks to workers through the files in the command's folder:
     status     `exit CODE`, `timeout SECONDS`, `stopped` or `failed REASON`
 """
 
-# ruff: noqa: PTH, SIM105, SIM115 - pathlib and contextlib take longer to import than most commands take to run.
+# pathlib takes longer to import than most commands take to run.
+# ruff: noqa: PTH105, PTH108, PTH110, PTH123
 
 import fcntl
 import marshal

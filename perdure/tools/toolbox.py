@@ -43,6 +43,8 @@ class Toolbox:
             self._servers = [mcp_server.Server(name, config, settings) for name, config in configs.items()]
         # A server's tools are not known until it is up, and it may be down.
         prefixes = tuple(server.prefix for server in self._servers)
+        if taken := [name for name in self._tools if name.startswith(prefixes)]:
+            raise SettingsError(f"The name {taken[0]!r} belongs to an MCP server. Rename the tool or the server.")
         approved = [name for name in settings.approvals if not name.startswith(prefixes)]
         _require_known("approvals", approved, {*self._tools, *BUILT_IN})
 
