@@ -7,6 +7,7 @@ import sys
 from contextlib import closing
 
 import psutil
+import psycopg
 import pytest
 
 from perdure.tools import forget, prune, salvage
@@ -26,8 +27,8 @@ def no_command_is_left(settings):
 def begin(context, workspace, until):
     """Start a command, and wait for it to write a process id into the file `pid`."""
 
-    async def begin(command, timeout=60):
-        given = context(idempotency_key="key", turn_id="turn")
+    async def begin(command, timeout=60, **fields):
+        given = context(idempotency_key="key", turn_id="turn", **fields)
         task = asyncio.create_task(shell.run(json.dumps({"command": command, "timeout": timeout}), given))
         return task, given, await written_pid(workspace, until)
 
@@ -168,6 +169,16 @@ async def test_with_no_worker_the_seal_in_the_store_stops_the_command(begin, set
     assert not gone(child)
     with closing(sqlite3.connect(settings.home / "perdure.db")) as store:
         store.executescript("CREATE TABLE turns (id, end_reason); INSERT INTO turns VALUES ('turn', 'stopped')")
+    await until(lambda: gone(child))
+
+
+async def test_with_no_worker_the_seal_in_postgresql_stops_the_command(begin, settings, postgres, until):
+    url = postgres.new_database()
+    task, _, child = await begin(STUBBORN, settings=settings.model_copy(update={"database_url": url}))
+    await cancel(task)
+    assert not gone(child)
+    with psycopg.connect(url) as store:
+        store.execute("CREATE TABLE turns AS SELECT 'turn' AS id, 'stopped' AS end_reason")
     await until(lambda: gone(child))
 
 
