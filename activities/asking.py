@@ -5,6 +5,7 @@ import logging
 import random
 import time
 from collections.abc import Callable
+from typing import Literal
 
 from perdure import logs, metrics
 from perdure.activities.attempts import again, give_up
@@ -25,7 +26,14 @@ _FIXES = {
 }
 
 
-async def ask(services: Services, attempt: steps.Attempt, request: Ask, on_delta: Callable[[Delta], None]) -> Reply:
+async def ask(
+    services: Services,
+    attempt: steps.Attempt,
+    request: Ask,
+    on_delta: Callable[[Delta], None],
+    *,
+    if_rejected: Literal["rejected", "compaction"] = "rejected",
+) -> Reply:
     """The model's reply. If the turn ends meanwhile, the request is closed."""
     logs.bind(conversation_id=attempt.conversation_id)
     started = time.monotonic()
@@ -41,7 +49,7 @@ async def ask(services: Services, attempt: steps.Attempt, request: Ask, on_delta
     try:
         reply = asking.result()
     except ProviderError as error:
-        raise await _failed(services, attempt, request, error) from None
+        raise await _failed(services, attempt, request, error, if_rejected) from None
     metrics.model_seconds.observe(time.monotonic() - started)
     for kind, count in reply.usage or ():
         metrics.tokens.labels(kind.removesuffix("_tokens")).inc(count)
@@ -52,7 +60,13 @@ def estimate_tokens(request: Ask) -> int:
     return (len(request.transcript) + len(request.system_prompt)) // 4
 
 
-async def _failed(services: Services, attempt: steps.Attempt, request: Ask, error: ProviderError) -> Exception:
+async def _failed(
+    services: Services,
+    attempt: steps.Attempt,
+    request: Ask,
+    error: ProviderError,
+    if_rejected: Literal["rejected", "compaction"],
+) -> Exception:
     failing_for = time.time() - (attempt.failing_since or time.time())
     if error.kind == "transient" and failing_for < services.settings.retry_for:
         backoff = min(0.5 * 2 ** min(attempt.failures, 10), LONGEST_BACKOFF)
@@ -64,5 +78,5 @@ async def _failed(services: Services, attempt: steps.Attempt, request: Ask, erro
     await services.store.insist(steps.record_failure, attempt, str(error), None)
     # A provider that does not say how large its window is has still shown that it is smaller than this request.
     window = min(error.window or 10**9, max(estimate_tokens(request), 256)) if error.kind == "overflow" else None
-    kind = "provider" if error.kind == "transient" else error.kind
+    kind = "provider" if error.kind == "transient" else if_rejected if error.kind == "rejected" else error.kind
     return give_up(Trouble(kind=kind, message=f"{error} {_FIXES.get(kind, '')}".strip(), window=window))

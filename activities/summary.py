@@ -57,7 +57,7 @@ class Summaries:
         prompt = Message(role="user", content=f"{so_far}<record>\n{piece}\n</record>\n\nSummarise all of the above.")
         encoded = self.services.endpoint.encode([prompt], None)
         request = provider.Ask(attempt.plan.model, INSTRUCTIONS, encoded, [], attempt.cache_scope)
-        return await asking.ask(self.services, attempt, request, lambda delta: None)
+        return await asking.ask(self.services, attempt, request, lambda delta: None, if_rejected="compaction")
 
 
 def split(messages: list[Message], task: Message | None, window: int) -> tuple[list[Message], list[Message]]:

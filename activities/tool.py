@@ -121,6 +121,6 @@ class ToolCalls:
 
 
 def _recovery(tool: Tool | None) -> receipts.Recovery:
-    if tool and (tool.read_only or tool.idempotent):
+    if tool and tool.repeatable:
         return "repeat"
     return "reattach" if tool and tool.detached else "none"

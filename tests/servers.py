@@ -57,15 +57,16 @@ class Server:
 
 
 class Temporal(Server):
-    def __init__(self, folder, ui=False):
+    def __init__(self, folder, ui=False, dynamic_config=()):
         super().__init__(folder)
+        self._extra = [f"--dynamic-config-value={value}" for value in dynamic_config]
         self.program = find_program("temporalio-cli", "temporal")
         self.address = f"127.0.0.1:{self.port}"
         self.ui_port = free_port() if ui else None
         self.ui_url = f"http://127.0.0.1:{self.ui_port}" if ui else None
 
     def argv(self):
-        return temporal_argv(self.program, self.folder, self.port, self.ui_port)
+        return [*temporal_argv(self.program, self.folder, self.port, self.ui_port), *self._extra]
 
     def answers(self):
         return self.cli("workflow", "count", "--query", "PerdureStatus = 'x'", check=False).returncode == 0

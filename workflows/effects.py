@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError
+from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 
 from perdure.types.payloads import (
     HEARTBEAT_TIMEOUT,
@@ -98,8 +98,9 @@ def trouble(error: ActivityError) -> Trouble | None:
     return None
 
 
-def reason(error: ActivityError) -> str:
-    return error.cause.message if isinstance(error.cause, ApplicationError) else str(error.cause or error)
+def reason(error: FailureError) -> str:
+    """A regular activity's failure comes wrapped, and a local one's does not."""
+    return (error.cause if isinstance(error.cause, FailureError) else error).message
 
 
 async def _regular(name: str, arg: object, result_type: type, summary: str) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from temporalio import workflow
-from temporalio.exceptions import ActivityError, ApplicationError
+from temporalio.exceptions import ApplicationError, FailureError
 
 from perdure.types.payloads import ApproveSignal, Ending, Outcome, Pause, Progress, Steer, TurnInput, checkpoint
 from perdure.types.turns import Checkpoint
@@ -47,7 +47,7 @@ class Turn:
         try:
             self._progress = progress = await self._see_through(self._begin(input))
             ending = await self._work(progress)
-        except ActivityError as error:
+        except FailureError as error:
             ending = Ending(reason="failed", error=effects.reason(error))
         if ending is None:
             workflow.continue_as_new(input.model_copy(update={"progress": self._progress}))
@@ -88,7 +88,7 @@ class Turn:
         # Numbered, so that a reset which applies this signal again does not deliver it again.
         self._progress.steers += 1
         text = message if isinstance(message, str) else message.message
-        with suppress(ActivityError):  # a blank or oversized message; the history shows why
+        with suppress(FailureError):  # a blank or oversized message; the history shows why
             await effects.steer(Steer(message=text, id=str(self._progress.steers)))
         self._controls.woken = True
 
@@ -139,10 +139,9 @@ class Turn:
         return loop.result()
 
     async def _end(self, ending: Ending) -> Outcome:
-        self._controls.stopping = True
         try:
             outcome = await self._see_through(effects.end(ending))
-        except ActivityError:  # the store never accepted this turn, or has deleted it
+        except FailureError:  # the store never accepted this turn, or has deleted it
             raise ApplicationError(ending.error or "The turn was deleted.", non_retryable=True) from None
         self._controls.ended = True
         self._controls.display.show(Ending(reason=outcome.end_reason).status, outcome.error or outcome.end_reason)

@@ -13,7 +13,6 @@ async def reset(temporal, turn):
 
 
 async def test_a_reset_in_mid_turn_repeats_no_call_reply_or_message(client, project, temporal, model):
-    release = threading.Event()
     model.script(call("shell", command="echo once >> ledger"), say("Lost", hold=threading.Event()), say("Done."))
     turn = await finish(client, approval="ask")
     await (await project.workflow(turn.id)).signal("steer", "Mind this.")
@@ -21,7 +20,6 @@ async def test_a_reset_in_mid_turn_repeats_no_call_reply_or_message(client, proj
     await first(client, turn, "TEXT_MESSAGE_CONTENT")
 
     await reset(temporal, turn)
-    release.set()
 
     assert (await settled(client, turn)).answer == "Done."
     assert (project.folder / "ledger").read_text() == "once\n" and len(model.requests) == 3

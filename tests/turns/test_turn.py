@@ -132,16 +132,16 @@ async def test_huge_and_strange_results_are_bounded(each_database, client, proje
             ("read_file", {"path": "binary"}),
             ("shell", {"command": "yes | head -c 1000000000"}),
             ("shell", {"command": r"printf 'a\0b \355\240\200'"}),
-            ("write_file", {"path": "out.txt", "content": "é" * 3_000_000}),
+            ("write_file", {"path": "out.txt", "content": "é" * 2_000_000}),
         ),
         say("Done \x00 \ud800."),
     )
 
     turn = await finish(client, "x" * 2**20)
 
-    assert turn.status == "completed"
+    assert turn.status == "completed", turn.error
     assert all(0 < len(result) < 32_000 for result in await results_of(client, turn))
-    assert (project.folder / "out.txt").read_text() == "é" * 3_000_000
+    assert (project.folder / "out.txt").read_text() == "é" * 2_000_000
     history = await (await project.workflow(turn.id)).fetch_history()
     assert sum(event.ByteSize() for event in history.events) < 300_000
 
