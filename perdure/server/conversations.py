@@ -1,0 +1,50 @@
+"""/v1/conversations"""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+
+from perdure.server.parameters import Paging, Perdure, Strict
+from perdure.types.conversations import Conversation, ConversationSummary
+from perdure.types.turns import Id, Page, Turn
+
+router = APIRouter(prefix="/v1/conversations", tags=["conversations"])
+
+
+class Filters(Paging):
+    source: str | None = None
+
+
+class Into(Strict):
+    into: Id | None = None
+    """The id of the new conversation."""
+
+
+@router.get("")
+async def list_conversations(client: Perdure, filters: Annotated[Filters, Query()]) -> Page[ConversationSummary]:
+    """Newest first, without their messages."""
+    return await client.conversations(**dict(filters))
+
+
+@router.get("/{conversation_id}")
+async def get_conversation(client: Perdure, conversation_id: str, context: bool = False) -> Conversation:
+    """With everything that was said or, with `context`, what the model now sees of it."""
+    return await client.conversation(conversation_id, context=context)
+
+
+@router.delete("/{conversation_id}", status_code=204)
+async def delete_conversation(client: Perdure, conversation_id: str) -> None:
+    """Delete its text, less what a fork shares, with its turns and their workflows' histories."""
+    await client.delete_conversation(conversation_id)
+
+
+@router.post("/{conversation_id}/fork", status_code=201)
+async def fork_conversation(client: Perdure, conversation_id: str, body: Into | None = None) -> Conversation:
+    """A new conversation with the same messages so far."""
+    return await client.fork(conversation_id, into=body.into if body else None)
+
+
+@router.post("/{conversation_id}/compact", status_code=202)
+async def compact_conversation(client: Perdure, conversation_id: str, body: Into | None = None) -> Turn:
+    """Start a turn that summarises the older messages. With `into`, the conversation ends and goes on there."""
+    return await client.compact(conversation_id, into=body.into if body else None)

@@ -1,0 +1,81 @@
+"""How the service is doing: for an orchestrator, for Prometheus and for a person."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Literal, get_args
+
+from fastapi import APIRouter
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic import BaseModel
+
+from perdure.errors import Unavailable
+from perdure.metrics import REGISTRY
+from perdure.server.parameters import Perdure
+from perdure.types.turns import EndReason, PauseReason, ServiceStatus, Status
+
+PATIENCE = 6
+
+probes = APIRouter(tags=["health"])
+metrics = APIRouter(tags=["health"])
+status = APIRouter(tags=["health"])
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+@probes.get("/healthz")
+async def is_alive() -> Health:
+    """The process answers."""
+    return Health()
+
+
+@probes.get("/readyz")
+async def is_ready(client: Perdure) -> Health:
+    """Temporal and the store both answer. Otherwise 503."""
+    try:
+        async with asyncio.timeout(PATIENCE):
+            await client.check()
+    except (Unavailable, TimeoutError):
+        # Anyone may ask, so the answer names no address.
+        raise Unavailable("Temporal or the store does not answer. `perdure doctor` says which, and why.") from None
+    return Health()
+
+
+@status.get("/v1/status")
+async def get_status(client: Perdure) -> ServiceStatus:
+    """What runs, and where."""
+    return await client.status()
+
+
+@metrics.get("/metrics", response_class=PlainTextResponse)
+async def get_metrics(client: Perdure) -> PlainTextResponse:
+    """The store's queue and turns, and this process's model and tool calls, for Prometheus."""
+    gauges = _gauges(await client.status(), await client.tally())
+    return PlainTextResponse(generate_latest(gauges) + generate_latest(REGISTRY), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+def _gauges(service: ServiceStatus, tally: Mapping[tuple[Status, str], int]) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    for name, meaning, value in (
+        ("queue_running", "Turns that hold a slot.", service.running),
+        ("queue_pending", "Turns that wait for a slot or for their conversation.", service.pending),
+        ("queue_max_concurrent", "The bound on running turns.", service.max_concurrent),
+        ("queue_max_pending", "The bound on pending turns.", service.max_pending),
+        ("queue_oldest_wait_seconds", "How long the oldest pending turn has waited.", service.oldest_wait),
+        ("workers", "Live workers on this task queue.", service.workers),
+    ):
+        Gauge(f"perdure_{name}", meaning, registry=registry).set(value)
+
+    turns = Gauge("perdure_turns", "Turns in the store, by status.", ["status"], registry=registry)
+    ended = Gauge("perdure_turns_ended", "Ended turns in the store, by end reason.", ["reason"], registry=registry)
+    paused = Gauge("perdure_turns_paused", "Paused turns, by pause reason.", ["reason"], registry=registry)
+    # Each series is there from the start, so that an alert sees a rise from 0.
+    for name in get_args(Status):
+        turns.labels(name).set(sum(count for (each, _), count in tally.items() if each == name))
+    for gauge, reasons in ((ended, EndReason), (paused, PauseReason)):
+        for name in get_args(reasons):
+            gauge.labels(name).set(sum(count for (_, each), count in tally.items() if each == name))
+    return registry

@@ -1,0 +1,80 @@
+"""Refuses a request that is too large, too deep or not JSON, as soon as that shows and before anything parses it."""
+
+import re
+from dataclasses import dataclass
+from itertools import accumulate
+
+from fastapi import HTTPException, Request
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from perdure.server.problems import problem
+
+MAX_BODY_BYTES = 8 * 1024 * 1024
+MAX_DEPTH = 64
+
+_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+_NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _STEP)
+
+
+@dataclass
+class LimitRequests:
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            _check_path(scope["raw_path"])
+            unread = [await _read(Request(scope, receive))]
+        except HTTPException as refusal:
+            await problem(refusal.status_code, refusal.detail)(scope, receive, send)
+            return
+        except ClientDisconnect:
+            return
+
+        async def replay() -> Message:
+            return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+
+        await self.app(scope, replay, send)
+
+
+class Nesting:
+    """Follows the depth of JSON text that arrives in pieces. Brackets inside strings do not count."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._in_string = False
+        self._open_escape = b""
+
+    def deepest(self, piece: bytes) -> int:
+        plain = (self._open_escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._open_escape = b"\\" if plain.endswith(b"\\") else b""
+        parts = plain.split(b'"')
+        brackets = b"".join(parts[self._in_string :: 2]).translate(None, _NOT_BRACKETS)
+        self._in_string ^= len(parts) % 2 == 0
+        depths = list(accumulate(map(_STEP.__getitem__, brackets), initial=self._depth))
+        self._depth = depths[-1]
+        return max(depths)
+
+
+def _check_path(raw: bytes) -> None:
+    # Routes match the decoded path, where the id `a%2Fstop` would become the route that stops `a`.
+    if b"%2f" in raw.lower():
+        raise HTTPException(404, "No id has a '/' in it.")
+
+
+async def _read(request: Request) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)))
+    body, nesting = bytearray(), Nesting()
+    async for piece in request.stream():
+        body += piece
+        _check_size(len(body))
+        if nesting.deepest(piece) > MAX_DEPTH:
+            raise HTTPException(422, f"The body is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+    if body and not re.match(r"application/json\s*(;|$)", request.headers.get("content-type", "").lower()):
+        raise HTTPException(415, "The body must be JSON. Send the header `Content-Type: application/json`.")
+    return bytes(body)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(413, "The body is over the limit of 8 MiB. Put long texts in files in the workspace.")
