@@ -27,6 +27,12 @@ async def attempting() -> AsyncIterator[str]:
         raise again(str(error), 1) from None
     except PerdureError as error:
         raise _failure(str(error), type(error).__name__) from None
+    except asyncio.CancelledError:
+        # The SDK would report these two routine causes as a crash, with a traceback.
+        why = activity.cancellation_details()
+        if why and (why.worker_shutdown or why.timed_out):
+            raise again("The worker is draining." if why.worker_shutdown else "The worker lost Temporal.", 0) from None
+        raise
     finally:
         if beating:
             beating.cancel()

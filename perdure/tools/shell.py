@@ -48,7 +48,7 @@ async def shell(
             raise
     result = salvage(context.settings, context.idempotency_key)
     if result is None:
-        lost = f"The command was started by a worker that is gone, and left no trace on this machine. {CHECK_FIRST}"
+        lost = f"The outcome is unknown: the command was started on another machine, by a lost worker. {CHECK_FIRST}"
         return ToolResult(content=lost, outcome="unknown")
     if result.outcome == "interrupted":
         note = f"The command was cut off before it gave an exit code. {CHECK_FIRST}"

@@ -1,0 +1,101 @@
+"""After `kill -9`, a turn goes on from its last receipt."""
+
+import asyncio
+import threading
+
+from tests.project import eventually, first, is_gone, kinds_of, messages_of, results_of, settled
+from tests.scripted_model import call, calls, say
+
+BUILD = "echo $$ >> ledger; echo started; until [ -e go ]; do sleep 0.05; done; echo finished"
+
+
+async def test_finished_steps_stay_and_the_cut_off_text_is_withdrawn(client, project, model, ledger):
+    model.script(call("shell", command="echo once >> ledger"), say("Lost words", hold=threading.Event()), say("Done."))
+    worker = project.worker()
+    turn = await client.start("Go.")
+    await first(client, turn, "TEXT_MESSAGE_CONTENT")
+
+    worker.kill()
+    project.worker()
+
+    assert (await settled(client, turn)).answer == "Done." and ledger() == ["once"]
+    assert len(model.requests) == 3 and model.requests[2].raw == model.requests[1].raw
+    assert "message_discarded" in await kinds_of(client, turn)
+    assert "Lost" not in str(await messages_of(client, turn))
+
+
+async def test_a_command_outlives_its_worker_and_the_next_one_attaches(client, project, model, ledger):
+    model.script(call("shell", command=BUILD), say("Built."))
+    worker = project.worker()
+    turn = await client.start("Go.")
+    await eventually(ledger)
+
+    worker.kill()
+    project.worker()
+    (project.folder / "go").touch()
+
+    assert (await settled(client, turn)).answer == "Built." and len(ledger()) == 1
+    assert "started\nfinished" in (await results_of(client, turn))[0]
+
+
+async def test_a_worker_on_another_machine_reports_the_command_as_unknown(client, project, model, ledger):
+    model.script(call("shell", command=BUILD), say("I will check."))
+    worker = project.worker()
+    turn = await client.start("Go.")
+    await eventually(ledger)
+
+    worker.kill()
+    project.worker(home=project.root / "elsewhere", database_url=project.settings().store_url)
+
+    assert (await settled(client, turn)).answer == "I will check." and len(ledger()) == 1
+    assert "unknown" in (await results_of(client, turn))[0]
+
+
+async def test_a_stop_reaches_a_command_whose_worker_is_dead(client, project, model, ledger):
+    model.script(call("shell", command=BUILD))
+    worker = project.worker()
+    turn = await client.start("Go.")
+    await first(client, turn, "tool_progress")
+    worker.kill()
+
+    assert await client.stop(turn.id)
+
+    [result] = await results_of(client, turn)
+    assert "interrupted" in result and "started" in result
+    await eventually(lambda: is_gone(int(ledger()[0])))
+
+
+async def test_an_idempotent_tool_runs_again_with_the_same_key(client, project, model, ledger):
+    model.script(call("fatal_once"), say("Done."))
+    worker = project.worker()
+    turn = await client.start("Go.")
+    await asyncio.to_thread(worker.wait)
+
+    project.worker()
+
+    assert (await settled(client, turn)).answer == "Done." and await results_of(client, turn) == ["survived"]
+    assert len(ledger()) == 2 and len(set(ledger())) == 1
+
+
+async def test_a_tool_that_kills_its_host_never_runs_twice_and_three_pause_the_turn(client, project, model, ledger):
+    model.script(call("fatal"), calls(("fatal", {}), ("fatal", {})), say("Gave up."))
+    turn = await client.start("Go.")
+    for _ in range(3):
+        await asyncio.to_thread(project.spawn("worker").wait)
+
+    project.worker()
+
+    assert (await settled(client, turn)).pause_reason == "unknown_outcome"
+    assert len(ledger()) == len(set(ledger())) == 3 and len(model.requests) == 2
+    assert "unknown" in model.requests[1].messages[-1]["content"]
+    assert (await settled(client, await client.retry(turn.id))).answer == "Gave up."
+
+
+async def test_a_turn_accepted_just_before_its_caller_died_is_started_by_the_sweeper(client, project, model):
+    model.script(say("Found."))
+    client._store.courier = None  # the process dies between its commit and its word to Temporal
+    turn = await client.start("Go.")
+
+    project.worker()
+
+    assert (await settled(client, turn)).answer == "Found."

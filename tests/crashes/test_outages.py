@@ -1,0 +1,44 @@
+"""Temporal or the store going away is waited out."""
+
+import asyncio
+import threading
+
+import pytest
+
+from perdure import Unavailable
+from tests.project import eventually, kinds_of, results_of, settled
+from tests.scripted_model import call, say
+from tests.servers import Postgres, Temporal
+
+
+async def test_a_minute_without_temporal_or_the_store_repeats_nothing(project, model, ledger, tmp_path):
+    release = threading.Event()
+    replies = {"Act.": call("slow_write"), "Talk.": say("Said once.", hold=release), "held": say("Done.")}
+    model.respond = lambda request: replies[request.messages[-1]["content"]]
+    with Temporal(tmp_path / "temporal") as temporal, Postgres(tmp_path / "postgres") as postgres:
+        project.values |= {"temporal_address": temporal.address, "database_url": postgres.new_database()}
+        worker = project.worker()
+        async with project.client(worker=False) as client:
+            acting = await client.start("Act.")
+            reader = asyncio.create_task(kinds_of(client, acting))
+            await eventually(ledger)
+            talking = await client.start("Talk.")
+            await eventually(lambda: len(model.requests) == 2)
+
+            temporal.kill()
+            postgres.kill()
+            (project.folder / "go").touch()
+            release.set()
+            with pytest.raises(Unavailable):
+                await client.start("Refused.")
+            await asyncio.sleep(55)
+            postgres.start()
+            await asyncio.sleep(5)
+            temporal.start()
+
+            assert (await reader)[-1] == "RUN_FINISHED"
+            assert [(await settled(client, turn)).answer for turn in (acting, talking)] == ["Done.", "Said once."]
+            assert await results_of(client, acting) == ["held"] and len(ledger()) == 1
+            assert [request.messages[-1]["content"] for request in model.requests].count("Act.") == 1
+            assert len((await client.turns()).items) == 2
+    assert "Traceback" not in worker.log.read_text()

@@ -1,0 +1,64 @@
+"""The schema is versioned, and is safe to open from many processes and from old code."""
+
+import subprocess
+import sys
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import text
+
+from perdure import SettingsError
+from perdure.store.database import Database
+from perdure.store.schema import Row
+
+MIGRATE = """
+from perdure import Settings
+from perdure.store.database import Database
+import alembic.command
+database = Database(Settings.load())
+print(flush=True)
+input()
+database.migrate()
+"""
+
+
+@pytest.fixture
+def database(each_database, project):
+    project.home.mkdir()
+    database = Database(project.settings())
+    yield database
+    database.close()
+
+
+def test_the_migrations_make_exactly_the_schema_that_the_code_uses(database):
+    database.migrate()
+    with database.reader.connect() as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": "perdure_version"})
+        assert compare_metadata(context, Row.metadata) == []
+
+
+def test_a_newer_store_is_refused_untouched(database):
+    database.migrate()
+    with database.writer.begin() as connection:
+        connection.execute(text("UPDATE perdure_version SET version_num = '9999'"))
+
+    with pytest.raises(SettingsError, match=r"9999.*Upgrade perdure"):
+        database.migrate()
+
+    with database.reader.connect() as connection:
+        assert connection.scalars(text("SELECT version_num FROM perdure_version")).all() == ["9999"]
+
+
+def test_processes_that_start_together_migrate_once(database, project):
+    where = {"cwd": project.folder, "env": project.environment(), "stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    processes = [subprocess.Popen([sys.executable, "-c", MIGRATE], bufsize=0, **where) for _ in range(3)]
+    for process in processes:
+        process.stdout.readline()
+
+    for process in processes:
+        process.stdin.write(b"\n")
+
+    assert [(process.communicate(), process.returncode)[1] for process in processes] == [0, 0, 0]
+    with database.reader.connect() as connection:
+        assert len(connection.scalars(text("SELECT version_num FROM perdure_version")).all()) == 1
