@@ -40,6 +40,7 @@ def project(tmp_path, temporal, model):
     project = Project(tmp_path, temporal, model.url)
     yield project
     project.close()
+    project.print_logs()
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -92,6 +92,9 @@ class Project:
         for process in self._processes:
             process.kill()
             process.wait()
+
+    def print_logs(self):
+        for process in self._processes:
             print(f"--- {' '.join(process.args[1:])}\n{process.log.read_text(errors='replace')[-4000:]}")
 
     def _given(self, changes):
