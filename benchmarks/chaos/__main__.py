@@ -1,0 +1,85 @@
+"""Run turns under seeded faults, and exit 1 if any invariant was broken."""
+
+import argparse
+import asyncio
+import random
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from benchmarks.chaos.agent import Agent
+from benchmarks.chaos.audit import audit
+from benchmarks.chaos.faults import Faults
+from benchmarks.chaos.users import Users
+from benchmarks.rig import rigged
+
+HERE = Path(__file__).parent
+USERS = 8
+SETTLE_SECONDS = 180
+# A small window and a short history, so that compactions and continue-as-new happen under the faults too.
+SETTINGS = {"context_tokens": 4000, "max_concurrent": 6, "shutdown_grace": 1, "builtin_tools": "all"}
+SHORT_HISTORIES = ["limit.historyCount.suggestContinueAsNew=50"]
+
+
+async def run(rig, options):
+    chance, agent = random.Random(options.seed), Agent(random.Random(options.seed))
+    rig.model.respond = agent.respond
+    faults = Faults(rig, chance, *((2, 3) if options.postgres else (1, 2)))
+    users = Users(faults.urls)
+    async with users.http, asyncio.TaskGroup() as group:
+        chores = [group.create_task(each) for each in (faults.supervise(), _attend(users))]
+        working = [group.create_task(users.work(user)) for user in range(USERS)]
+        async with asyncio.timeout(120 + 20 * options.faults):
+            while faults.done.total() < options.faults:
+                await asyncio.sleep(chance.expovariate(1 / options.gap))
+                if agent.asked:
+                    await faults.strike(users)
+        users.leaving = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SETTLE_SECONDS):
+                await asyncio.wait(working)
+                while await users.everything("/v1/turns", status=["queued", "running", "waiting", "paused"]):
+                    await asyncio.sleep(0.5)
+        async with asyncio.timeout(SETTLE_SECONDS):
+            breaches, work = await audit(users, agent, rig.project.folder)
+        for task in (*chores, *working):
+            task.cancel()
+    return faults.done, work, breaches
+
+
+async def _attend(users):
+    while True:
+        await asyncio.sleep(1 if users.leaving else 8)
+        await users.attend()
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--gap", type=float, default=1.5, help="mean seconds between faults")
+    parser.add_argument("--postgres", action="store_true", help="two servers and three workers on PostgreSQL")
+    parser.add_argument("--sabotage", action="store_true", help="patch the receipts out; the run must then fail")
+    options = parser.parse_args()
+    tools = ",".join(str(HERE / name) for name in ["tools.py", *["sabotage.py"] * options.sabotage])
+    started = time.monotonic()
+    with rigged(postgres=options.postgres, dynamic_config=SHORT_HISTORIES, tools=tools, **SETTINGS) as rig:
+        faults, work, breaches = asyncio.run(run(rig, options))
+        breaches["tracebacks in a log"] = [
+            text[text.index("Traceback") - 300 :][:4000]
+            for log in rig.project.root.glob("process-*.log")
+            if "Traceback" in (text := " " * 300 + log.read_text())
+        ]
+    print(f"{faults.total()} faults in {time.monotonic() - started:.0f} s, seed {options.seed}: {_listed(faults)}")
+    print(f"Work: {_listed(work)}")
+    for name, found in breaches.items():
+        print(f"{len(found):4} {name}", *(f"\n       {each}" for each in found[:3]))
+    sys.exit(any(breaches.values()))
+
+
+def _listed(counts):
+    return ", ".join(f"{name} {count}" for name, count in counts.items())
+
+
+main()

@@ -1,0 +1,115 @@
+"""The invariants, checked with only the HTTP API, the ledger and what the model was asked."""
+
+import re
+from collections import Counter, defaultdict
+
+from benchmarks.chaos.agent import serials
+from perdure.types.messages import Message, unpaired
+
+_ENTRY = r"entry-\d+-\d+"
+_PAIRS = [("TEXT_MESSAGE_START", "TEXT_MESSAGE_END"), ("REASONING_START", "REASONING_END")]
+
+
+async def audit(users, agent, workspace):
+    """The breaches of each invariant, and how much work they were looked for in."""
+    listed = await users.everything("/v1/conversations")
+    saved = {each["id"]: await _messages(users, each["id"]) for each in listed}
+    turns = {turn["id"]: turn for id in saved for turn in await users.everything("/v1/turns", conversation_id=id)}
+    logs = {id: [each async for each in users.events(id)] for id, turn in turns.items() if turn["end_reason"]}
+    ledger, keys = (_lines(workspace / name) for name in ("ledger", "keys"))
+    stopped = {story.id for story in users.stories if story.asked_to_stop}
+    events = [event for log in logs.values() for _, event in log]
+    breaches = {
+        "turns stuck": [id for id, turn in turns.items() if not turn["end_reason"]],
+        "turns lost": [story.id for story in users.stories if _is_lost(story, turns, saved, logs)],
+        "turns that failed or stopped unasked": [
+            f"{id}: {turn['end_reason']}, {turn['error']}"
+            for id, turn in turns.items()
+            if turn["status"] == "failed"
+            or (turn["status"] == "stopped" and not turn["parent_id"] and id not in stopped)
+        ],
+        "ledger lines twice": _repeated(ledger),
+        "idempotent calls with two keys": _repeated(line.split()[0] for line in set(keys)),
+        "stored replies asked for again": _asked_again(agent, events),
+        "finished work missing from its conversation": _missing_work(saved, events, ledger),
+        "steering messages lost or doubled": _bad_steering(users.stories, saved),
+        "conversations not valid to send": [id for id, messages in saved.items() if unpaired(messages)],
+        "logs that do not end properly": [id for id, log in logs.items() if not _is_sound(log)],
+        "readers that missed or repeated an event": [
+            story.id for story in users.stories if story.id in logs and story.heard != logs[story.id]
+        ],
+    }
+    kinds = Counter(event.get("name") or event["type"] for event in events)
+    work = {
+        "turns": len(turns),
+        "delegated": sum(bool(turn["parent_id"]) for turn in turns.values()),
+        "model calls": len(agent.asked),
+        "ledger lines": len(ledger),
+        "unknown outcomes": sum(event.get("metadata", {}).get("outcome") == "unknown" for event in events),
+        **{kind: kinds[kind] for kind in ("compacted", "steered", "paused", "approval_answered", "message_discarded")},
+    }
+    return breaches, work
+
+
+async def _messages(users, conversation_id):
+    conversation = (await users.insist("GET", f"/v1/conversations/{conversation_id}")).json()
+    return [Message(**each) for each in conversation["messages"]]
+
+
+def _is_lost(story, turns, saved, logs):
+    if story.id not in turns:
+        return True
+    if story.id not in logs:
+        return False
+    was_saved = any(event.get("name") == "conversation_saved" for _, event in logs[story.id])
+    if not was_saved:  # only a turn that was stopped before it ran may save nothing
+        return not story.asked_to_stop or any(event["type"] != "CUSTOM" for _, event in logs[story.id][1:-1])
+    return [message.content for message in saved[story.conversation_id]].count(f"Do {story.id}.") != 1
+
+
+def _asked_again(agent, events):
+    """A reply is stored by the time that the log has its calls or gives it as the answer."""
+    texts, stored_at = defaultdict(str), {}
+    for event in events:
+        if event["type"] == "TEXT_MESSAGE_CONTENT":
+            texts[event["messageId"]] += event["delta"]
+        elif event["type"] == "TOOL_CALL_START" or event.get("name") == "final_response":
+            text = event["value"]["text"] if "value" in event else texts[event["parentMessageId"]]
+            stored_at[serials(text)[0]] = event["timestamp"] / 1000
+    last_asked = {asked.request: asked.at for asked in agent.asked}
+    return [f"reply-{serial}" for serial, at in stored_at.items() if last_asked[agent.asked[serial].request] > at]
+
+
+def _missing_work(saved, events, ledger):
+    messages = [message for each in saved.values() for message in each]
+    asked_for = set(re.findall(_ENTRY, " ".join(str(message.tool_calls) for message in messages)))
+    results = [message.content for message in messages if message.role == "tool"]
+    announced = [event["content"] for event in events if event["type"] == "TOOL_CALL_RESULT"]
+    reported = re.findall(f"appended ({_ENTRY})", " ".join(results))
+    return [*(set(ledger) - asked_for), *(set(reported) - set(ledger)), *(Counter(announced) - Counter(results))]
+
+
+def _bad_steering(stories, saved):
+    said = " ".join(message.content for each in saved.values() for message in each if message.role == "user")
+    steering = [each for story in stories for each in story.steering.items()]
+    return [text for text, acknowledged in steering if not acknowledged <= said.count(text) <= 1]
+
+
+def _is_sound(log):
+    kinds = [event.get("name") or event["type"] for _, event in log]
+    endings = [at for at, kind in enumerate(kinds) if kind in ("RUN_FINISHED", "RUN_ERROR")]
+    return (
+        [id for id, _ in log] == list(range(1, len(log) + 1))
+        and endings == [len(log) - 1]
+        and kinds.count("stream_draining") == 1
+        and kinds.count("TOOL_CALL_START") == kinds.count("TOOL_CALL_RESULT")
+        and all(kinds.count(start) == kinds.count(end) for start, end in _PAIRS)
+    )
+
+
+def _repeated(values):
+    return [value for value, count in Counter(values).items() if count > 1]
+
+
+def _lines(path):
+    return path.read_text().splitlines() if path.exists() else []

@@ -1,0 +1,22 @@
+"""Loaded as a tool module, this patches the receipts out of a worker, to show that the run notices."""
+
+import perdure
+from perdure.store import receipts
+from perdure.store.schema import ReceiptRow
+
+_start = receipts.start
+
+
+def _start_with_no_memory(tx, turn_id, key, *claim):
+    tx.turn(turn_id)
+    receipt = tx.db.get_one(ReceiptRow, key)
+    receipt.started_at = receipt.result = None
+    return _start(tx, turn_id, key, *claim)
+
+
+receipts.start = _start_with_no_memory
+
+
+@perdure.tool
+def sabotaged() -> None:
+    """A tool module must define a tool."""
