@@ -13,7 +13,7 @@ import re
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -42,7 +42,8 @@ class Request:
 class Response:
     """`pieces` are sent one by one. Then `hold` is awaited, and `ending` is sent unless the connection is `cut`."""
 
-    pieces: Sequence[bytes] = ()
+    pieces: Sequence[bytes] | AsyncIterator[bytes] = ()
+    """An async iterator paces itself."""
     ending: Callable[[Request], bytes] = lambda request: b""
     status: int = 200
     headers: dict[str, str] = field(default_factory=lambda: {"content-type": "text/event-stream"})
@@ -90,7 +91,8 @@ def plain(text="", finish="stop", **fields):
 
     def ending(request):
         choice = {"index": 0, "message": {"role": "assistant", "content": text, **fields}, "finish_reason": finish}
-        return json.dumps({"choices": [choice], "usage": _usage(request, len(_words(text)))}).encode()
+        head = {"id": "scripted", "object": "chat.completion", "created": 1, "model": "scripted"}
+        return json.dumps({**head, "choices": [choice], "usage": _usage(request, len(_words(text or "")))}).encode()
 
     return Response(ending=ending, headers={"content-type": "application/json"})
 
@@ -113,9 +115,11 @@ def _words(text):
 
 
 def _usage(request, completion_tokens, prompt_tokens=None, cached_tokens=0):
+    prompt_tokens = len(request.raw) // 4 if prompt_tokens is None else prompt_tokens
     return {
-        "prompt_tokens": len(request.raw) // 4 if prompt_tokens is None else prompt_tokens,
+        "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": cached_tokens},
     }
 
@@ -203,9 +207,13 @@ async def _send(response, request, reader, writer):
 
     headers = "".join(f"{name}: {value}\r\n" for name, value in response.headers.items())
     writer.write(f"HTTP/1.1 {response.status} Scripted\r\n{headers}transfer-encoding: chunked\r\n\r\n".encode())
-    for piece in response.pieces:
-        await pause(response.delay)
-        writer.write(_framed(piece))
+    if isinstance(response.pieces, AsyncIterator):
+        async for piece in response.pieces:
+            writer.write(_framed(piece))
+    else:
+        for piece in response.pieces:
+            await pause(response.delay)
+            writer.write(_framed(piece))
     while response.hold and not response.hold.is_set():
         await pause(0.01)
     if response.cut:
