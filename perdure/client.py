@@ -115,6 +115,10 @@ class Client:
                             return turn
         return await self.turn(turn_id)
 
+    async def model_of(self, turn_id: str) -> str | None:
+        """The model that the turn asks. None while it is still left to whichever worker takes the turn."""
+        return await self._store.read(requests.model, turn_id)
+
     async def result(self, turn_id: str) -> Turn:
         """The turn once it has ended, however long it waits for a person on the way."""
         await self._store.read(turns.exists, turn_id)

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import sys
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
@@ -19,12 +20,19 @@ def bind(**ids: str) -> None:
 
 def configure(settings: Settings, level: int = logging.INFO) -> None:
     """Send the process's logs to stderr. For commands: a program that imports perdure keeps its own set-up."""
-    handler = logging.StreamHandler()
+    handler = logging.StreamHandler(_Stderr())
     handler.setFormatter(_Formatter(settings))
     logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)
     logging.getLogger("perdure").setLevel(level)
     # The core warns of things that are routine here, such as an activity that outlives its stopped turn.
     logging.getLogger("temporalio.core").setLevel(logging.ERROR)
+
+
+class _Stderr:
+    """Whatever `sys.stderr` now is: a live display or a prompt replaces it, in order to print above itself."""
+
+    def write(self, text: str) -> None:
+        sys.stderr.write(text)
 
 
 class _Formatter(logging.Formatter):

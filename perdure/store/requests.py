@@ -34,6 +34,11 @@ def is_pinned(tx: Transaction, turn_id: str) -> bool:
     return tx.db.get_one(RequestRow, turn_id).plan is not None
 
 
+def model(tx: Transaction, turn_id: str) -> str | None:
+    turn = tx.turn(turn_id)
+    return (plan if is_pinned(tx, turn.id) else body)(tx, turn.id).model
+
+
 def pin(tx: Transaction, turn: TurnRow, plan: Plan) -> None:
     """A conversation keeps the workspace of its first turn."""
     conversation = tx.db.get(ConversationRow, turn.conversation_id)

@@ -8,7 +8,7 @@ from pathlib import Path
 from perdure.errors import SettingsError, Unavailable
 from perdure.settings import EMBEDDED, Settings
 from perdure.text import digest, headline
-from perdure.worker.embedded.programs import announce, cache, find_program, once
+from perdure.worker.embedded.programs import announce, cache, find_program, is_filled, once
 from perdure.worker.embedded.supervisor import Recipe
 
 CONTEXT_TOKENS = 8192
@@ -50,14 +50,12 @@ _DEFINITION = {
 
 def serve(settings: Settings, start: Callable[[str, Recipe], list[int]]) -> str:
     """Ollama's URL, once it has the model. Homes share the imported model, which is named after all that shapes it."""
-    repository = settings.embedded_model
-    edition = digest(repository, json.dumps(_DEFINITION))[:8]
-    folder = cache() / "models" / edition
+    repository, folder = settings.embedded_model, _folder(settings)
     try:
         with once(folder) as needed:
             files = _download(repository) if needed else []
             program = find_program("ollama * cpu*", "ollama", settings.ollama_binary)
-            [port] = start(f"ollama-{edition}", _recipe(program, folder))
+            [port] = start(f"ollama-{folder.name}", _recipe(program, folder))
             url = f"http://127.0.0.1:{port}"
             if needed:
                 announce(f"Importing {repository} into Ollama (a minute or two, once).")
@@ -66,6 +64,14 @@ def serve(settings: Settings, start: Callable[[str, Recipe], list[int]]) -> str:
     except OSError as error:
         raise Unavailable(f"Cannot keep the embedded model in {folder}: {error}. {_INSTEAD}") from None
     return url
+
+
+def is_imported(settings: Settings) -> bool:
+    return is_filled(_folder(settings))
+
+
+def _folder(settings: Settings) -> Path:
+    return cache() / "models" / digest(settings.embedded_model, json.dumps(_DEFINITION))[:8]
 
 
 def _recipe(program: Path, folder: Path) -> Recipe:

@@ -37,6 +37,10 @@ class Parts:
         url = await asyncio.wrap_future(in_thread(lambda: model.serve(self._settings, self._start)))
         return f"{url}/v1"
 
+    def running(self) -> dict[str, int]:
+        """The pid of each part that is up in this home, whoever started it."""
+        return {name: part["pid"] for name, part in read_json(self._folder / "parts.json").items()}
+
     def close(self) -> None:
         with self._guard:
             if self._hold:

@@ -18,6 +18,7 @@ from perdure.errors import SettingsError, Unavailable
 from perdure.text import headline
 
 _T = TypeVar("_T")
+_FILLED = ".complete"
 
 
 def find_program(package: str, program: str, setting: Path | None = None) -> Path:
@@ -50,16 +51,19 @@ def cache() -> Path:
 @contextmanager
 def once(folder: Path) -> Iterator[bool]:
     """Whether `folder` still has to be filled. One process fills it at a time, and only a finished job counts."""
-    done = folder / ".complete"
-    if done.exists():
+    if is_filled(folder):
         yield False
         return
     from filelock import FileLock
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
-        yield not done.exists()
-        done.touch()
+        yield not is_filled(folder)
+        (folder / _FILLED).touch()
+
+
+def is_filled(folder: Path) -> bool:
+    return (folder / _FILLED).exists()
 
 
 def in_thread(job: Callable[[], _T]) -> Future[_T]:
