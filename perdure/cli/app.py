@@ -1,19 +1,57 @@
 """The table of commands, and the one place where an error becomes an exit code."""
 
 import sys
+from signal import SIGINT
 
-from cyclopts import App
+from cyclopts import App, Group, Parameter
 
-app = App(name="perdure", help="A durable agent runtime on Temporal.")
-app.command("perdure.cli.service:serve", name="serve", help="Run the HTTP API, a worker and any embedded parts.")
-app.command("perdure.cli.service:worker", name="worker", help="Run a worker alone.")
+import perdure
+
+app = App(
+    name="perdure",
+    help="A durable agent runtime on Temporal: no finished work is lost, no side effect is silently repeated.",
+    help_epilogue="Settings come from PERDURE_* variables, `.env` and `perdure.toml`.",
+    default_parameter=Parameter(negative=(), show_default=False),
+)
+
+# Each is imported when it is used, so that `perdure --help` pays for none of them.
+_COMMANDS = {
+    Group("Work", sort_key=1): [
+        ("run", "run:run", "Run one turn, and print its answer."),
+        ("chat", "chat:chat", "Talk with the agent. Typing while it works steers it."),
+    ],
+    Group("Operate", sort_key=2): [
+        ("turns", "turns:app", "List, follow, stop, resume and answer turns."),
+        ("conversations", "conversations:app", "List, read, fork, compact, export and delete conversations."),
+        ("ui", "overview:ui", "Open the Temporal UI, and keep an embedded one up."),
+        ("status", "overview:status", "Show what runs, and where."),
+        ("doctor", "doctor:doctor", "Check the settings, the store, Temporal, the workers and the model."),
+    ],
+    Group("Serve", sort_key=3): [
+        ("serve", "service:serve", "Run the HTTP API, a worker and any embedded parts."),
+        ("worker", "service:worker", "Run a worker alone."),
+    ],
+}
+for group, commands in _COMMANDS.items():
+    for place, (name, target, summary) in enumerate(commands):
+        app.command(f"perdure.cli.{target}", name=name, help=summary, group=group, sort_key=place)
+for flag in ("--help", "--version"):
+    app[flag].group = "Options"
 
 
 def main() -> None:
-    from perdure.errors import PerdureError
-
+    """A command returns its exit code, or raises."""
     try:
         app()
-    except PerdureError as error:
-        print(error, file=sys.stderr)
-        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(128 + SIGINT)
+    except Exception as error:
+        from perdure.cli import screen
+        from perdure.cli.signals import Signalled
+
+        if isinstance(error, Signalled):
+            sys.exit(128 + error.number)
+        if not isinstance(error, perdure.PerdureError):
+            raise
+        screen.problem(str(error))
+        sys.exit(2 if isinstance(error, perdure.SettingsError | perdure.InvalidRequest | perdure.NotFound) else 1)

@@ -38,10 +38,6 @@ class Signals:
         finally:
             self._waiter = None
 
-    def forget(self) -> None:
-        """The signal has been dealt with, so the next one is a first again."""
-        self._first = None
-
     def _receive(self, number: int) -> None:
         if self._first == number == SIGHUP:
             return  # a closing terminal sends one, and its shell another

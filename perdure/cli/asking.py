@@ -1,0 +1,55 @@
+"""Asking a person at the terminal for an approval."""
+
+from __future__ import annotations
+
+import re
+import sys
+import termios
+from signal import SIGINT
+
+import perdure
+from perdure.cli import calls, screen
+from perdure.cli.signals import Signalled
+from perdure.types.turns import Turn
+
+CHOICES = "[y]es, [n]o and why, or [a]lways in this turn"
+
+
+class _ControlC(Signalled):
+    """At a prompt, Ctrl-C is a key and not a signal."""
+
+    def __init__(self) -> None:
+        super().__init__(SIGINT)
+
+
+def can_ask() -> bool:
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def show(client: perdure.Client, turn: Turn) -> None:
+    screen.err.print(calls.whole(turn.approvals[0], client.settings.workspace))
+
+
+async def ask(client: perdure.Client, turn: Turn) -> None:
+    """Prompt until the turn's first approval has an answer. Ctrl-D raises `EOFError`."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed before the question is no answer to it
+    show(client, turn)
+    session = PromptSession[str](output=create_output(sys.stderr), interrupt_exception=_ControlC)
+    prompt = [("bold", "Allow it? "), ("", f"{CHOICES}: ")]
+    while not await answer(client, turn, await session.prompt_async([*prompt], handle_sigint=False)):
+        pass
+
+
+async def answer(client: perdure.Client, turn: Turn, line: str) -> bool:
+    """Answer the turn's first approval with what a person typed. False if that is not an answer."""
+    approval, word = turn.approvals[0], line.strip().lower()
+    if word in ("y", "yes", "a", "always"):
+        await client.approve(turn.id, approval.id, always=word.startswith("a"))
+    elif denial := re.fullmatch(r"no?(?:[\s,.:;]+(.*))?", line.strip(), re.IGNORECASE | re.DOTALL):
+        await client.deny(turn.id, approval.id, denial[1] or None)
+    else:
+        return False
+    return True

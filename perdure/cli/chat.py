@@ -1,0 +1,205 @@
+"""`perdure chat`: one prompt that stays up, with the turns told above it."""
+
+from __future__ import annotations
+
+import asyncio
+import shlex
+import sys
+from contextlib import AsyncExitStack, redirect_stderr, redirect_stdout, suppress
+from signal import SIGINT
+from typing import TextIO, cast
+
+from prompt_toolkit import ANSI, PromptSession
+from prompt_toolkit.buffer import Buffer
+from prompt_toolkit.history import FileHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.patch_stdout import StdoutProxy
+from rich.text import Text
+
+import perdure
+from perdure.cli import asking, hosting, outcome, screen
+from perdure.cli.following import Follower, first_of
+from perdure.cli.options import Continued, Model, Yes
+from perdure.cli.signals import Signalled, Signals
+from perdure.cli.story import Story
+from perdure.errors import InvalidRequest, PerdureError
+from perdure.types.turns import Turn, new_id
+
+_HELP = {
+    "/stop": "End the turn and keep its work. Ctrl-C does the same.",
+    "/retry": "Go on after a pause or a failure.",
+    "/new": "Start a new conversation.",
+    "/help": "Show this.",
+    "/quit": "Leave, without stopping the turn. Ctrl-D does the same.",
+    "Alt-Enter": "Start another line.",
+}
+
+
+async def chat(*, conversation: Continued = None, yes: Yes = False, model: Model = None) -> None:
+    """Talk with the agent. Typing while it works steers it."""
+    if not (asking.can_ask() and sys.stdout.isatty()):
+        raise InvalidRequest("chat needs a terminal. In a script, use `perdure run -c CONVERSATION TASK`.")
+    signals = Signals()
+    async with AsyncExitStack() as stack:
+        with signals.interruptible():
+            client = await hosting.with_worker(stack, await stack.enter_async_context(hosting.connect()), model)
+        session = _Chat(client, conversation or new_id(), yes, model)
+        try:
+            with signals.interruptible(), suppress(EOFError):
+                await session.talk()
+        except Signalled as signalled:
+            if signalled.number == SIGINT:
+                await session.stop()
+            raise
+        finally:
+            session.say_goodbye()
+
+
+class _Chat:
+    def __init__(self, client: perdure.Client, conversation_id: str, yes: bool, model: str | None) -> None:
+        self._client, self._conversation_id, self._yes, self._model = client, conversation_id, yes, model
+        self._lines = asyncio.Queue[str]()
+        self._to_follow = asyncio.Queue[str]()
+        self._seen: set[str] = set()
+        self._live: list[str] = []
+        """The conversation's turns that have not been told to their end, oldest first."""
+        self._story: Story | None = None
+        self._settled: Turn | None = None
+        """The newest turn, while it needs a person or once it has ended."""
+
+    async def talk(self) -> None:
+        live = await self._client.turns(
+            status=["queued", "running", "waiting", "paused"], conversation_id=self._conversation_id
+        )
+        for turn in reversed(live.items):
+            self._add(turn.id)
+        screen.note(f"conversation {self._conversation_id} · /help lists the commands")
+        with StdoutProxy(sleep_between_writes=0.02, raw=True) as proxy:
+            above_prompt = cast(TextIO, proxy)
+            with redirect_stdout(above_prompt), redirect_stderr(above_prompt):
+                await first_of(self._read(), self._obey(), self._tell())
+
+    async def stop(self) -> None:
+        for turn_id in reversed(self._live.copy()):
+            await self._client.stop(turn_id)
+
+    def say_goodbye(self) -> None:
+        if self._live:
+            screen.note("The turn goes on at the next worker, unless it was stopped.")
+        if self._seen:
+            screen.offer(
+                {"come back": f"{screen.command('chat')} {shlex.quote(f'--conversation={self._conversation_id}')}"}
+            )
+
+    async def _read(self) -> None:
+        keys = KeyBindings()
+
+        @keys.add("c-c")
+        def interrupt(event: KeyPressEvent) -> None:
+            if self._live or not event.current_buffer.text:
+                self._lines.put_nowait("/stop")
+            else:
+                event.current_buffer.reset()
+
+        @keys.add("escape", "enter")
+        def break_line(event: KeyPressEvent) -> None:
+            event.current_buffer.newline()
+
+        def accept(buffer: Buffer) -> bool:
+            self._lines.put_nowait(buffer.text.strip())
+            return False
+
+        history = FileHistory(self._client.settings.home / "chat-history")
+        session = PromptSession[str](
+            self._prompt, history=history, key_bindings=keys, refresh_interval=0.1, erase_when_done=True
+        )
+        session.default_buffer.accept_handler = accept
+        await session.prompt_async(handle_sigint=False, set_exception_handler=False)
+
+    def _prompt(self) -> ANSI:
+        with screen.err.capture() as captured:
+            if self._story:
+                screen.err.print(self._story)
+            elif self._settled and self._settled.status == "waiting":
+                screen.err.print(Text.assemble(("Allow it? ", "bold"), asking.CHOICES))
+            screen.err.print(Text("\n> ", "bold cyan"), end="")
+        return ANSI(captured.get())
+
+    async def _obey(self) -> None:
+        while (line := await self._lines.get()) != "/quit":
+            if line:
+                screen.err.print(Text.assemble(("\n> ", "bold cyan"), screen.text(line, "bold")))
+                try:
+                    await self._take(line)
+                except PerdureError as error:
+                    screen.problem(str(error))
+
+    async def _take(self, line: str) -> None:
+        client, settled = self._client, self._settled
+        match line:
+            case "/help":
+                for name, does in _HELP.items():
+                    screen.err.print(Text.assemble((f"  {name:<11}", "cyan"), does))
+                screen.note("  What you type while the agent works reaches the model at its next step.")
+            case "/stop" if self._live:
+                await self.stop()
+            case "/stop":
+                screen.note("Nothing is running. /quit or Ctrl-D leaves.")
+            case "/retry" if settled:
+                self._add((await client.retry(settled.id)).id)
+            case "/retry":
+                screen.note("There is nothing to retry.")
+            case "/new" if self._live:
+                screen.note("A turn is under way. Wait for it, or /stop it first.")
+            case "/new":
+                self._conversation_id, self._settled = new_id(), None
+                screen.note(f"conversation {self._conversation_id}")
+            case _ if line.startswith("/") and line[1:].isalpha():
+                screen.note(f"There is no command {line}. /help lists them.")
+            case _ if settled and settled.status == "waiting" and await asking.answer(client, settled, line):
+                pass
+            case _ if self._live:
+                self._add((await client.send(self._live[-1], line)).id)
+            case _:
+                turn = await client.start(
+                    line,
+                    conversation_id=self._conversation_id,
+                    source="cli",
+                    approval="auto" if self._yes else None,
+                    model=self._model,
+                )
+                self._add(turn.id)
+
+    def _add(self, turn_id: str) -> None:
+        if turn_id not in self._seen:
+            self._seen.add(turn_id)
+            self._live.append(turn_id)
+            self._to_follow.put_nowait(turn_id)
+
+    async def _tell(self) -> None:
+        while True:
+            turn = await self._follow(await self._to_follow.get())
+            self._live.remove(turn.id)
+            self._conversation_id = turn.conversation_id
+            if turn.followed_by:
+                self._add(turn.followed_by)
+            outcome.answer(turn)
+            outcome.explain(turn)
+            screen.note(outcome.cost(turn))
+
+    async def _follow(self, turn_id: str) -> Turn:
+        follower = Follower(self._client, turn_id)
+        if link := (await self._client.turn(turn_id)).temporal_ui_url:
+            screen.note(link)
+        while True:
+            self._story, self._settled = follower.story, None
+            turn = await follower.settle()
+            self._story, self._settled = None, turn
+            if turn.end_reason:
+                return turn
+            if turn.status == "waiting":
+                asking.show(self._client, turn)
+            else:
+                outcome.explain(turn)
+                screen.note("/retry goes on, and /stop ends the turn.")
+            await follower.moved_on(turn)

@@ -1,0 +1,40 @@
+"""What several commands take."""
+
+import sys
+from dataclasses import dataclass
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from perdure.cli import screen
+from perdure.types.turns import MAX_MESSAGE_BYTES
+
+Json = Annotated[bool, Parameter(help="Print JSON, for scripts.")]
+Yes = Annotated[bool, Parameter(alias="-y", help="Approve every call, except those that need an operator.")]
+Model = Annotated[str | None, Parameter(help="The model, instead of PERDURE_MODEL.")]
+TurnId = Annotated[str, Parameter(help="The turn's id.")]
+ConversationId = Annotated[str, Parameter(help="The conversation's id.")]
+Continued = Annotated[str | None, Parameter(alias="-c", help="The conversation to continue, or to create.")]
+MaxSteps = Annotated[int | None, Parameter(help="The limit on steps; 0 is none.")]
+MaxTokens = Annotated[int | None, Parameter(help="The limit on prompt and completion tokens; 0 is none.")]
+MaxSeconds = Annotated[float | None, Parameter(help="The limit on running time; 0 is none.")]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Paging:
+    limit: Annotated[int, Parameter(help="The size of a page, up to 500.", show_default=True)] = 50
+    after: Annotated[str | None, Parameter(help="Go on from here: the `next` of the page before.")] = None
+
+
+FIRST_PAGE = Paging()
+
+
+def say_if_more(next: str | None) -> None:
+    if next:
+        screen.note(f"There are more: add --after {next}")
+
+
+def message(argument: str) -> str:
+    """The argument, or stdin for `-`. One byte past the limit is enough to have it refused."""
+    return sys.stdin.buffer.read(MAX_MESSAGE_BYTES + 1).decode(errors="replace") if argument == "-" else argument

@@ -1,0 +1,56 @@
+"""How a turn stands when a command leaves it: the answer, what to do next, and the exit code."""
+
+import sys
+from pathlib import Path
+
+from perdure.cli import calls, screen
+from perdure.cli.prose import Prose
+from perdure.types.turns import Status, Turn
+
+EXIT_CODES: dict[Status, int] = {"completed": 0, "failed": 1, "paused": 3, "waiting": 3, "stopped": 130}
+
+
+def answer(turn: Turn) -> None:
+    if turn.answer is not None and sys.stdout.isatty():
+        screen.out.print(Prose(turn.answer))
+    elif turn.answer is not None:
+        screen.result(turn.answer.removesuffix("\n"))
+
+
+def explain(turn: Turn) -> None:
+    """Why the turn has no answer."""
+    match turn.status:
+        case "stopped":
+            screen.note("■ Stopped. The work so far is kept.", "yellow")
+        case "failed":
+            screen.note(f"✗ The turn ended ({turn.end_reason}). {turn.error or ''}", "red")
+        case "paused":
+            screen.note(f"‖ The turn is paused ({turn.pause_reason}). {turn.error or ''}", "yellow")
+            if turn.next_retry_at:
+                screen.note(f"While a worker runs, it tries again by itself at {turn.next_retry_at.astimezone():%X}.")
+        case "waiting":
+            screen.note("‖ The turn is waiting for an approval.", "yellow")
+
+
+def next_steps(turn: Turn, workspace: Path) -> None:
+    attach = {"then follow it": screen.command("turns attach", turn.id)}
+    if turn.status == "waiting":
+        for approval in turn.approvals:
+            screen.err.print(calls.whole(approval, workspace))
+            screen.offer(
+                {verb: screen.command(f"turns {verb}", turn.id, approval.id) for verb in ("approve", "deny")} | attach
+            )
+    elif turn.pause_reason == "shutdown":
+        screen.offer({"resume": screen.command("turns resume", turn.id)} | attach)
+    elif turn.status in ("paused", "failed"):
+        screen.offer({"retry": screen.command("turns retry", turn.id)} | attach)
+    elif turn.followed_by:
+        screen.note("A message came too late for this turn, and became the next one.")
+        screen.offer({"follow it": screen.command("turns attach", turn.followed_by)})
+
+
+def cost(turn: Turn) -> str:
+    usage = turn.usage
+    cached = f" ({usage.cached_tokens:,} cached)" * bool(usage.cached_tokens)
+    took = f"{screen.duration((turn.ended_at - turn.created_at).total_seconds())} · " if turn.ended_at else ""
+    return f"{took}{usage.prompt_tokens:,} tokens in{cached}, {usage.completion_tokens:,} out"

@@ -1,0 +1,107 @@
+"""All that is printed passes through here, so that text from a user, a model or a tool stays text."""
+
+import json
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pydantic import BaseModel, JsonValue
+from rich.console import Console, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from perdure.types.turns import Turn
+
+# Results go to `out` and progress to `err`. A pipe has no width to fit a table to.
+out = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000)
+err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+# Controls move the cursor or drive the terminal, and the bidirectional ones can make a command read as another.
+_UNSAFE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]|\r(?!\n)")
+_STATUS_STYLES = {"completed": "green", "failed": "red", "waiting": "yellow", "paused": "yellow", "running": "cyan"}
+
+
+def visible(value: object) -> str:
+    """`value` as text, with each character that a terminal would obey spelled out."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], str(value))
+
+
+def text(value: object, style: str = "") -> Text:
+    return Text(visible(value), style)
+
+
+def note(message: str, style: str = "dim") -> None:
+    """The terminal wraps it, so a link or a command in it can be copied whole."""
+    err.print(text(message, style), soft_wrap=True)
+
+
+def problem(message: str) -> None:
+    err.print(Text.assemble(("error: ", "bold red"), text(message)), soft_wrap=True)
+
+
+def result(value: str) -> None:
+    print(visible(value), flush=True)
+
+
+def as_json(value: BaseModel | JsonValue) -> None:
+    data = value.model_dump(mode="json") if isinstance(value, BaseModel) else value
+    print(json.dumps(data, indent=2), flush=True)
+
+
+def command(words: str, *ids: str) -> str:
+    """A perdure command that can be pasted into the shell that ran this one."""
+    found = shutil.which("perdure")
+    program = "perdure" if found and Path(found).resolve() == Path(sys.argv[0]).resolve() else sys.argv[0]
+    fence = ["--"] if any(each.startswith("-") for each in ids) else []
+    return shlex.join([program, *words.split(), *fence, *ids])
+
+
+def offer(commands: dict[str, str]) -> None:
+    """What the user can do next: commands, by what they are for."""
+    width = max(map(len, commands))
+    for purpose, line in commands.items():
+        err.print(Text.assemble((f"  {purpose:<{width}}  ", "dim"), text(line, "cyan")), soft_wrap=True)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[Text]]) -> None:
+    """Only the last column is shortened to fit, so that ids stay whole."""
+    columns = [*(Column(each, no_wrap=True) for each in headings[:-1]), Column(headings[-1])]
+    grid = Table(*columns, box=None, pad_edge=False, header_style="dim")
+    for *cells, last in rows:
+        last.no_wrap = True
+        grid.add_row(*cells, last)
+    out.print(grid)
+
+
+def fields(values: dict[str, RenderableType | None]) -> None:
+    """Names and values, less the values that are missing."""
+    width = max(map(len, values))
+    for name, value in values.items():
+        if value:
+            out.print(
+                Text(f"{name:<{width}} ", "dim"), text(value) if isinstance(value, str) else value, soft_wrap=True
+            )
+
+
+def status(turn: Turn) -> Text:
+    reason = turn.pause_reason or turn.end_reason or turn.status
+    return Text(turn.status + f" ({reason})" * (reason != turn.status), _STATUS_STYLES.get(turn.status, ""))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f} {unit}"
+    return f"{max(seconds, 0):.{1 if seconds < 10 else 0}f} s"
+
+
+def age(moment: datetime) -> str:
+    return duration((datetime.now(UTC) - moment).total_seconds())

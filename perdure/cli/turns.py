@@ -1,0 +1,240 @@
+"""`perdure turns`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
+from json import dumps
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+import perdure
+from perdure.cli import asking, calls, hosting, options, outcome, screen, selection, watching
+from perdure.cli.options import FIRST_PAGE, Json, MaxSeconds, MaxSteps, MaxTokens, Paging, TurnId
+from perdure.cli.selection import LIVE, NO_FILTERS, NO_SELECTION, Filters, Selection
+from perdure.cli.signals import Signals
+from perdure.errors import Conflict, InvalidRequest
+from perdure.types.turns import Page, Status, Turn
+
+app = App(name="turns")
+
+TurnIds = Annotated[str, Parameter(help="The turns' ids. Leave them out to choose by filter.")]
+ApprovalId = Annotated[str | None, Parameter(help="The approval's id, if the turn has more than one.")]
+Always = Annotated[bool, Parameter(help="Give that tool the same answer for the rest of the turn.")]
+
+
+@app.command(name="list", sort_key=1)
+async def list_(*, filters: Filters = NO_FILTERS, paging: Paging = FIRST_PAGE, json: Json = False) -> None:
+    """List turns, newest first."""
+    async with hosting.connect() as client:
+        page = await filters.page(client, filters.status, paging.limit, paging.after)
+    if json:
+        screen.as_json(page)
+    else:
+        selection.table(page.items)
+        options.say_if_more(page.next)
+
+
+@app.command(sort_key=2)
+async def show(turn: TurnId, /, *, json: Json = False) -> None:
+    """Show how a turn stands, with its checkpoint, approvals and answer."""
+    async with hosting.connect() as client:
+        found = await client.turn(turn)
+    if json:
+        screen.as_json(found)
+    else:
+        _describe(found)
+        outcome.next_steps(found, client.settings.workspace)
+
+
+@app.command(sort_key=3)
+async def attach(turn: TurnId, /, *, json: Json = False) -> int:
+    """Follow a turn from its start, as `run` does. Ctrl-C stops it."""
+    signals = Signals()
+    async with AsyncExitStack() as stack:
+        with signals.interruptible():
+            client = await stack.enter_async_context(hosting.connect())
+            found = await _latest_retry(client, await client.turn(turn))
+            if found.status in ("queued", "running") or (found.status == "waiting" and asking.can_ask()):
+                model = None if "model" in client.settings.model_fields_set else await client.model_of(found.id)
+                client = await hosting.with_worker(stack, client, model)
+        return await watching.watch(client, found, signals, json=json)
+
+
+@app.command(sort_key=4)
+async def stop(*turns: TurnIds, chosen: Selection = NO_SELECTION, json: Json = False) -> int:
+    """End turns, and keep their work."""
+    async with hosting.connect() as client:
+        if len(turns) == 1 and chosen == NO_SELECTION:
+            stopped = await client.stop(turns[0])
+            if json:
+                screen.as_json({"stopped": stopped})
+            else:
+                screen.result("Stopped. The work so far is kept." if stopped else "The turn had already ended.")
+            return 0
+
+        async def stop_one(turn_id: str) -> Turn:
+            await client.stop(turn_id)
+            return await client.turn(turn_id)
+
+        return await _each(client, stop_one, "Stopped", turns, chosen, LIVE, json, needs_worker=False)
+
+
+@app.command(sort_key=5)
+async def shutdown(*turns: TurnIds, chosen: Selection = NO_SELECTION, json: Json = False) -> int:
+    """Pause turns once their running calls have finished, and keep their checkpoints."""
+    async with hosting.connect() as client:
+        return await _each(client, client.shutdown, "Asked for a pause of", turns, chosen, LIVE, json)
+
+
+@app.command(sort_key=6)
+async def resume(*turns: TurnIds, chosen: Selection = NO_SELECTION, json: Json = False) -> int:
+    """Let paused turns go on."""
+    async with hosting.connect() as client:
+        return await _each(client, client.resume, "Resumed", turns, chosen, ["paused"], json)
+
+
+@app.command(sort_key=7)
+async def retry(
+    *turns: TurnIds,
+    chosen: Selection = NO_SELECTION,
+    model: Annotated[str | None, Parameter(help="Go on with this model.")] = None,
+    max_steps: MaxSteps = None,
+    max_tokens: MaxTokens = None,
+    max_seconds: MaxSeconds = None,
+    json: Json = False,
+) -> int:
+    """Carry on paused turns, or failed ones as new turns. No finished step runs again."""
+    # Old failures are retried only when they are asked for by name, never by `--all`.
+    eligible: list[Status] = ["paused", "failed"] if chosen.names_failures() else ["paused"]
+    async with hosting.connect() as client:
+        action = functools.partial(
+            client.retry, model=model, max_steps=max_steps, max_tokens=max_tokens, max_seconds=max_seconds
+        )
+        return await _each(client, action, "Retried", turns, chosen, eligible, json)
+
+
+@app.command(sort_key=8)
+async def approve(turn: TurnId, approval: ApprovalId = None, /, *, always: Always = False, json: Json = False) -> None:
+    """Let a tool call run."""
+    async with hosting.connect() as client:
+        answered = await client.approve(turn, approval or await _only_approval(client, turn), always=always)
+        await _confirm(client, answered, "Approved.", json)
+
+
+@app.command(sort_key=9)
+async def deny(
+    turn: TurnId,
+    approval: ApprovalId = None,
+    /,
+    *,
+    reason: Annotated[str | None, Parameter(help="Why not, for the model.")] = None,
+    always: Always = False,
+    json: Json = False,
+) -> None:
+    """Refuse a tool call. The model is told, and goes on."""
+    async with hosting.connect() as client:
+        answered = await client.deny(turn, approval or await _only_approval(client, turn), reason, always=always)
+        await _confirm(client, answered, "Denied.", json)
+
+
+@app.command(sort_key=10)
+async def send(
+    turn: TurnId,
+    message: Annotated[str, Parameter(help="What to tell the model; `-` reads it from stdin.")],
+    /,
+    *,
+    json: Json = False,
+) -> None:
+    """Steer a turn: the model sees the message at its next step."""
+    text = options.message(message)
+    async with hosting.connect() as client:
+        holder = await client.send(turn, text)
+        said = "Sent." if holder.id == turn else f"The turn could not take the message, so it became turn {holder.id}"
+        await _confirm(client, holder, said, json)
+
+
+async def _each(
+    client: perdure.Client,
+    action: Callable[[str], Awaitable[Turn]],
+    did: str,
+    ids: Sequence[str],
+    chosen: Selection,
+    eligible: Sequence[Status],
+    json: bool,
+    *,
+    needs_worker: bool = True,
+) -> int:
+    """Exits 1 if any turn refused."""
+    turns = await chosen.turns(client, ids, eligible)
+    done = turns if chosen.dry_run else await selection.apply(action, turns)
+    if json and len(ids) == 1 and done:
+        screen.as_json(done[0])
+    elif json:
+        screen.as_json(Page(items=done, next=None))
+    elif done or not turns:
+        selection.table(done)
+    if chosen.dry_run:
+        screen.note(f"A dry run: {screen.count(len(done), 'turn')} chosen, and nothing changed.")
+    elif done:
+        screen.note(f"{did} {screen.count(len(done), 'turn')}.")
+        if needs_worker:
+            await hosting.warn_if_no_worker(client, done[0].id)
+    return int(len(done) < len(turns))
+
+
+async def _confirm(client: perdure.Client, turn: Turn, said: str, json: bool) -> None:
+    if json:
+        screen.as_json(turn)
+    else:
+        screen.result(said)
+    if not turn.end_reason:
+        await hosting.warn_if_no_worker(client, turn.id)
+
+
+async def _only_approval(client: perdure.Client, turn_id: str) -> str:
+    turn = await client.turn(turn_id)
+    if not turn.approvals:
+        raise Conflict(f"Turn {turn_id!r} is {turn.status}, and has no approval to answer.")
+    if len(turn.approvals) > 1:
+        choices = ", ".join(f"{each.id} ({each.tool})" for each in turn.approvals)
+        raise InvalidRequest(f"Turn {turn_id!r} has several approvals. Name one: {choices}.")
+    return turn.approvals[0].id
+
+
+async def _latest_retry(client: perdure.Client, turn: Turn) -> Turn:
+    """The retry of a failed turn is a new turn, and that is where the work now is."""
+    if turn.status == "failed":
+        for later in reversed((await client.turns(conversation_id=turn.conversation_id)).items):
+            if later.retry_of == turn.id:
+                screen.note(f"Turn {turn.id} was retried as {later.id}.")
+                turn = later
+    return turn
+
+
+def _describe(turn: Turn) -> None:
+    checkpoint = turn.checkpoint
+    screen.fields(
+        {
+            "turn": turn.id,
+            "task": turn.title,
+            "status": screen.status(turn),
+            "error": turn.error,
+            "next retry": f"{turn.next_retry_at.astimezone():%F %X}" if turn.next_retry_at else None,
+            "checkpoint": f"step {checkpoint.iteration + 1}, {checkpoint.phase}" if checkpoint else None,
+            "conversation": turn.conversation_id,
+            "retry of": turn.retry_of,
+            "delegated by": turn.parent_id,
+            "metadata": dumps(turn.metadata, ensure_ascii=False) if turn.metadata else None,
+            "created": f"{turn.created_at.astimezone():%F %X}",
+            "usage": outcome.cost(turn),
+            "Temporal UI": turn.temporal_ui_url,
+        }
+    )
+    for call in checkpoint.pending_tool_calls if checkpoint else []:
+        screen.out.print(screen.text("○", "cyan"), calls.line(call.function.name, call.function.arguments))
+    if turn.answer:
+        screen.out.print()
+        outcome.answer(turn)
