@@ -51,6 +51,5 @@ class RequireToken:
             await self.app(scope, receive, send)
             return
         advice = "Send `Authorization: Bearer TOKEN`, with PERDURE_TOKEN or the file `token` in perdure's home."
-        await problem(401, f"The token is missing or wrong. {advice}", {"WWW-Authenticate": "Bearer"})(
-            scope, receive, send
-        )
+        refusal = problem(scope, 401, f"The token is missing or wrong. {advice}", {"WWW-Authenticate": "Bearer"})
+        await refusal(scope, receive, send)

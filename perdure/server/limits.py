@@ -26,7 +26,7 @@ class LimitRequests:
             _check_path(scope["raw_path"])
             unread = [await _read(Request(scope, receive))]
         except HTTPException as refusal:
-            await problem(refusal.status_code, refusal.detail)(scope, receive, send)
+            await problem(scope, refusal.status_code, refusal.detail)(scope, receive, send)
             return
         except ClientDisconnect:
             return

@@ -8,14 +8,22 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from perdure import errors
 from perdure.text import clean, cut
+from perdure.types.messages import Omittable
 from perdure.types.turns import TOO_LARGE
 
 MEDIA_TYPE = "application/problem+json"
 
+
+class Forbidden(errors.PerdureError):
+    """This route's callers may not do that."""
+
+
 _STATUSES: dict[type, int] = {
+    Forbidden: 403,
     errors.NotFound: 404,
     errors.Conflict: 409,
     errors.TooLarge: 413,
@@ -30,6 +38,7 @@ class Problem(BaseModel):
     title: str
     status: int
     detail: str
+    error: Omittable[dict[str, str]] = None
 
 
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
@@ -40,8 +49,10 @@ DOCUMENTED: dict[int | str, dict[str, Any]] = {
 }
 
 
-def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+def problem(scope: Scope, status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
     body = Problem(title=HTTPStatus(status).phrase, status=status, detail=clean(cut(detail, 4000)))
+    if scope["path"] in ("/v1/chat/completions", "/v1/models"):
+        body.error = {"message": body.detail}  # all that OpenAI's clients show
     retry = {"Retry-After": "1"} if status in (429, 503) else {}
     return Response(body.model_dump_json(), status, {**retry, **(headers or {})}, MEDIA_TYPE)
 
@@ -58,16 +69,16 @@ def status_of(error: errors.PerdureError) -> int:
 async def _answer(request: Request, error: Exception) -> Response:
     match error:
         case errors.PerdureError():
-            return problem(status_of(error), str(error))
+            return problem(request.scope, status_of(error), str(error))
         case RequestValidationError():
             detail = "; ".join(map(_fault, error.errors()[:10])) + "."
-            return problem(413 if TOO_LARGE in detail else 422, detail)
+            return problem(request.scope, 413 if TOO_LARGE in detail else 422, detail)
         case HTTPException(status_code=404 | 405):
             detail = f"There is no route {request.method} {request.scope['path'][:300]!r}. /docs lists the routes."
-            return problem(error.status_code, detail, error.headers)
+            return problem(request.scope, error.status_code, detail, error.headers)
         case HTTPException():
-            return problem(error.status_code, error.detail, error.headers)
-    return problem(500, "This is a bug in perdure. The server's log has the details.")
+            return problem(request.scope, error.status_code, error.detail, error.headers)
+    return problem(request.scope, 500, "This is a bug in perdure. The server's log has the details.")
 
 
 def _fault(fault: Mapping[str, Any]) -> str:

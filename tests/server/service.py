@@ -8,6 +8,7 @@ import httpx
 from httpx_sse import aconnect_sse
 
 from perdure.server import serving
+from tests.project import eventually
 
 
 def caller(url, token):
@@ -56,3 +57,11 @@ def detail(response, status):
     )
     assert response.json()["status"] == status
     return response.json()["detail"]
+
+
+async def spawn(project, port, *flags):
+    """A `perdure serve` process that is ready."""
+    process = project.spawn("serve", "--port", str(port), *flags)
+    await eventually(lambda: process.poll() is not None or "is ready" in process.log.read_text())
+    assert process.poll() is None, process.log.read_text()
+    return process

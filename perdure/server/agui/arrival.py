@@ -1,0 +1,101 @@
+"""What is new in a run's input. The client sends its whole thread each time."""
+
+from collections.abc import Sequence
+
+from ag_ui import core as ag
+
+from perdure.client import Client
+from perdure.errors import InvalidRequest, NotFound
+from perdure.server.agui import interrupts
+from perdure.server.agui.interrupts import TURN_PREFIX, Stretch
+from perdure.text import clean, digest
+from perdure.types.messages import Message
+from perdure.types.turns import Turn, is_id
+
+MAX_NEW_MESSAGES = 32
+
+
+async def take(client: Client, run: ag.RunAgentInput) -> list[Stretch]:
+    """Act on the input, and give the stretches that the run shows: an interrupted turn's, then the newest turn's."""
+    if not is_id(run.thread_id):
+        raise InvalidRequest("threadId: must be 1 to 200 characters, with no control characters and no '/'.")
+    said = [each for each in run.messages if isinstance(each, ag.UserMessage | ag.AssistantMessage)]
+    new = await _new(client, run.thread_id, said)
+    interrupted = await (
+        interrupts.answer(client, run.thread_id, run.resume) if run.resume else _interrupted(client, run.thread_id)
+    )
+    turn: Turn | None = None
+    if new:
+        turn = await client.start(
+            "\n\n".join(map(_text, new)),
+            conversation_id=run.thread_id,
+            turn_id=_turn_id(run.thread_id, new[-1]),
+            source="ag-ui",
+            history=await _history(client, run.thread_id, said[: -len(new)]),
+        )
+    elif asked := [each for each in said if isinstance(each, ag.UserMessage)]:
+        turn = await _turn(client, run.thread_id, asked[-1])
+
+    if interrupted and turn and turn.created_at > (await client.turn(interrupted.turn_id)).created_at:
+        return [interrupted, Stretch(turn.id)]
+    if interrupted and (run.resume or not turn):
+        return [interrupted]
+    if turn:
+        return [Stretch(turn.id)]
+    raise InvalidRequest("messages: nothing is new. End the thread with a user message, or send `resume`.")
+
+
+async def _new(
+    client: Client, thread_id: str, said: Sequence[ag.UserMessage | ag.AssistantMessage]
+) -> list[ag.UserMessage]:
+    """The user messages at the end. A turn that ended with no reply leaves an old one just before them."""
+    new: list[ag.UserMessage] = []
+    for message in reversed(said):
+        if not isinstance(message, ag.UserMessage) or await _turn(client, thread_id, message):
+            break
+        new.insert(0, message)
+        if len(new) > MAX_NEW_MESSAGES:
+            raise InvalidRequest(f"messages: a run takes at most {MAX_NEW_MESSAGES} new user messages. Join them.")
+    return new
+
+
+async def _interrupted(client: Client, thread_id: str) -> Stretch | None:
+    """A page that was reloaded has forgotten its interrupt, which a new turn would wait behind for ever."""
+    page = await client.turns(conversation_id=thread_id, status=("waiting", "paused"))
+    return next((Stretch(each.id, each.last_event_id) for each in page.items if each.id.startswith(TURN_PREFIX)), None)
+
+
+async def _history(
+    client: Client, thread_id: str, earlier: Sequence[ag.UserMessage | ag.AssistantMessage]
+) -> list[Message]:
+    """A thread that began elsewhere brings its text along. Once it is a conversation, the store's copy counts."""
+    try:
+        if earlier:
+            await client.conversation(thread_id, context=True)
+    except NotFound:
+        return [Message(role=each.role, content=text) for each in earlier if (text := _text(each))]
+    return []
+
+
+async def _turn(client: Client, thread_id: str, message: ag.UserMessage) -> Turn | None:
+    try:
+        return await client.turn(_turn_id(thread_id, message))
+    except NotFound:
+        return None
+
+
+def _turn_id(thread_id: str, message: ag.UserMessage) -> str:
+    """The text is part of it, so that an edited message is a new one."""
+    return TURN_PREFIX + digest(thread_id, clean(message.id), _text(message))
+
+
+def _text(message: ag.UserMessage | ag.AssistantMessage) -> str:
+    if not isinstance(message.content, list):
+        return clean(message.content or "")
+    # Refusing an attachment would block the thread for good, since every later run carries it too.
+    return clean(
+        "\n".join(
+            part.text if isinstance(part, ag.TextPart) else f"[An attached {part.type} is left out: only text is read.]"
+            for part in message.content
+        )
+    )

@@ -1,0 +1,87 @@
+"""The agent as an OpenAI-compatible model. Each request is a fresh conversation made from its messages."""
+
+import json
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Annotated
+
+from fastapi import APIRouter, Header, HTTPException, Request, Response
+
+from perdure.client import Client
+from perdure.errors import InvalidRequest, PerdureError
+from perdure.server.chat import narration
+from perdure.server.chat.wire import ChatRequest, Completion, Models, chunk, completion, finish_reason, usage
+from perdure.server.holding import EventStream, hold
+from perdure.server.parameters import Perdure
+from perdure.server.problems import status_of
+from perdure.text import digest
+from perdure.types.turns import Turn
+
+router = APIRouter(prefix="/v1", tags=["protocols"])
+
+
+@router.get("/models")
+async def list_models() -> Models:
+    """One model, `perdure`: the agent."""
+    return Models()
+
+
+@router.post("/chat/completions", response_model=Completion, responses={200: {"content": {EventStream.media_type: {}}}})
+async def complete_chat(
+    client: Perdure,
+    request: Request,
+    response: Response,
+    body: ChatRequest,
+    x_conversation_key: Annotated[str, Header(description="Declares which replies share a cache.")] = "",
+    idempotency_key: Annotated[str, Header(description="The same key again gives the same turn.")] = "",
+) -> Completion | EventStream:
+    """Run a turn on the last message. The tools, the model and the approvals are the agent's own."""
+    messages = body.transcript()
+    if not messages or messages[-1].role != "user":
+        raise InvalidRequest("messages: the last one must be the user's.")
+    turn = await client.start(
+        messages[-1].content,
+        history=messages[:-1],
+        system_prompt=body.system_prompt(),
+        turn_id=f"chat-{digest(idempotency_key)}" if idempotency_key else None,
+        conversation_key=x_conversation_key or None,
+        source="openai",
+    )
+    # OpenAI's clients repeat a request after a 5xx. From here on that would be a second turn, with its side effects.
+    headers = {"X-Turn-Id": turn.id, "X-Should-Retry": "false"}
+    if body.stream:
+        with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        return EventStream(_chunks(client, turn, with_usage), lambda error: _error(str(error)), headers)
+    try:
+        turn, text = await hold(request, narration.whole(client, turn.id))
+    except PerdureError as error:
+        raise HTTPException(status_of(error), str(error), headers) from None
+    if failure := narration.failure(turn):
+        raise HTTPException(502, failure, headers)
+    response.headers.update(headers)
+    return completion(turn, text)
+
+
+async def _chunks(client: Client, turn: Turn, with_usage: bool) -> AsyncGenerator[str]:
+    yield _data(chunk(turn, {"role": "assistant", "content": ""}))
+    async with aclosing(narration.paragraphs(client, turn.id)) as paragraphs:
+        gap = ""
+        async for paragraph in paragraphs:
+            yield _data(chunk(turn, {"content": gap + paragraph}))
+            gap = "\n\n"
+    turn = await client.turn(turn.id)
+    if failure := narration.failure(turn):
+        yield _error(failure)
+        return
+    yield _data(chunk(turn, {}, finish_reason(turn)))
+    if with_usage:
+        yield _data(chunk(turn, {}) | {"choices": [], "usage": usage(turn).model_dump()})
+    yield "data: [DONE]\n\n"
+
+
+def _error(message: str) -> str:
+    return _data({"error": {"message": message, "type": "server_error"}})
+
+
+def _data(value: object) -> str:
+    return f"data: {json.dumps(value)}\n\n"
