@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from contextlib import aclosing
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastapi import Request
 from fastapi.responses import StreamingResponse
@@ -13,6 +13,10 @@ from perdure.errors import PerdureError, Unavailable
 
 KEEP_ALIVE = 10
 """Seconds between the comments that keep a stream open through proxies."""
+
+_FRAME = {"type": "object", "properties": {"id": {"type": "string"}, "data": {"type": "string"}}}
+STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {"schema": _FRAME}}}}
+"""For the OpenAPI description of a route that can give an `EventStream`."""
 
 _T = TypeVar("_T")
 

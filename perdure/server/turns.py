@@ -4,11 +4,11 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Query, Request
+from fastapi import APIRouter, Body, Header, Query, Request
 from pydantic import BaseModel, Field
 
 from perdure.client import Client
-from perdure.server.holding import EventStream, hold
+from perdure.server.holding import STREAMS, EventStream, hold
 from perdure.server.parameters import Paging, Perdure, Strict
 from perdure.types.turns import Answer, EndReason, Line, Page, PauseReason, Status, Turn, TurnRequest, UserText
 
@@ -42,7 +42,7 @@ class Steer(Strict):
 
 
 @router.post("", status_code=202)
-async def start_turn(client: Perdure, body: TurnRequest) -> Turn:
+async def start_turn(client: Perdure, body: Annotated[TurnRequest, Body(examples=[{"message": "Say hello."}])]) -> Turn:
     """Accept a turn. The same `turn_id` again gives the same turn. A full queue gives 429."""
     return await client.start(**dict(body))
 
@@ -62,7 +62,7 @@ async def get_turn(
     return await (hold(request, client.turn(turn_id, wait=wait)) if wait else client.turn(turn_id))
 
 
-@router.get("/{turn_id}/events", response_class=EventStream)
+@router.get("/{turn_id}/events", response_class=EventStream, responses=STREAMS)
 async def follow_turn(
     client: Perdure, turn_id: str, last_event_id: Annotated[int, Header(ge=0, le=10**18)] = 0
 ) -> EventStream:

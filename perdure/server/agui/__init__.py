@@ -4,18 +4,22 @@ The server keeps nothing between runs: a turn's id comes from its user message, 
 in the log. So any server can take the next run, and a run that is sent again starts no second turn.
 """
 
+from typing import Annotated
+
 from ag_ui.core import RunAgentInput
-from fastapi import APIRouter
+from fastapi import APIRouter, Body
 
 from perdure.server.agui import arrival, run
-from perdure.server.holding import EventStream
+from perdure.server.holding import STREAMS, EventStream
 from perdure.server.parameters import Perdure
+
+_EXAMPLE = {"threadId": "hello", "runId": "1", "messages": [{"id": "1", "role": "user", "content": "Say hello."}]}
 
 router = APIRouter(tags=["protocols"])
 
 
-@router.post("/ag-ui", response_class=EventStream)
-async def run_agent(client: Perdure, body: RunAgentInput) -> EventStream:
+@router.post("/ag-ui", response_class=EventStream, responses=STREAMS)
+async def run_agent(client: Perdure, body: Annotated[RunAgentInput, Body(examples=[_EXAMPLE])]) -> EventStream:
     """One AG-UI run. It takes the thread's new user messages, and the answers in `resume`."""
     stretches = await arrival.take(client, body)
     return EventStream(run.frames(client, body, stretches), run.excuse, {"X-Turn-Id": stretches[-1].turn_id})

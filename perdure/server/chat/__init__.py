@@ -5,13 +5,13 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated
 
-from fastapi import APIRouter, Header, HTTPException, Request, Response
+from fastapi import APIRouter, Body, Header, HTTPException, Request, Response
 
 from perdure.client import Client
 from perdure.errors import InvalidRequest, PerdureError
 from perdure.server.chat import narration
 from perdure.server.chat.wire import ChatRequest, Completion, Models, chunk, completion, finish_reason, usage
-from perdure.server.holding import EventStream, hold
+from perdure.server.holding import STREAMS, EventStream, hold
 from perdure.server.parameters import Perdure
 from perdure.server.problems import status_of
 from perdure.text import digest
@@ -26,12 +26,12 @@ async def list_models() -> Models:
     return Models()
 
 
-@router.post("/chat/completions", response_model=Completion, responses={200: {"content": {EventStream.media_type: {}}}})
+@router.post("/chat/completions", response_model=Completion, responses=STREAMS)
 async def complete_chat(
     client: Perdure,
     request: Request,
     response: Response,
-    body: ChatRequest,
+    body: Annotated[ChatRequest, Body(examples=[{"messages": [{"role": "user", "content": "Say hello."}]}])],
     x_conversation_key: Annotated[str, Header(description="Declares which replies share a cache.")] = "",
     idempotency_key: Annotated[str, Header(description="The same key again gives the same turn.")] = "",
 ) -> Completion | EventStream:

@@ -1,0 +1,65 @@
+"""The OpenAPI description, as a fuzzer and a person use it."""
+
+import asyncio
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from playwright.async_api import async_playwright
+
+from tests.project import eventually
+from tests.scripted_model import say
+from tests.server.service import finish
+
+
+async def test_schemathesis_finds_no_server_error(http, model, tmp_path):
+    model.respond = lambda request: say("Fine.")
+    await finish(http, turn_id="0", conversation_id="0")
+    command = [
+        *(Path(sys.executable).with_name("schemathesis"), "run", f"{http.address.url}/openapi.json"),
+        *("--header", f"Authorization: Bearer {http.address.token}"),
+        *("--checks", "not_a_server_error,content_type_conformance,response_schema_conformance"),
+        *("--seed", "1", "--phases", "examples,fuzzing", "--max-examples", "15", "--generation-database", "none"),
+        *("--suppress-health-check", "all", "--request-timeout", "60", "--no-color"),
+    ]
+
+    done = await asyncio.to_thread(subprocess.run, command, cwd=tmp_path, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+async def test_text_that_a_fuzzer_cannot_encode_causes_no_server_error(http, model):
+    model.script(say("Wrong " * 20, cut=True, delay=0.01), *[say("Fine.")] * 4)
+    odd = "half an emoji \ud83d and a \x00"
+    user, reply = ({"id": odd + role, "role": role, "content": odd} for role in ("user", "assistant"))
+
+    for path, body, words in [
+        ("/ag-ui", {"threadId": "t", "runId": odd, "messages": [reply, user]}, "MESSAGES_SNAPSHOT"),
+        ("/v1/chat/completions", {"messages": [user, reply, user]}, "Fine."),
+        ("/v1/turns", {"message": odd}, "half an emoji"),
+        ("/v1/turns", {"message": "Go.", "metadata": {odd: odd}}, '"status":422'),
+        ("/v1/turns", {odd: odd}, '"status":422'),
+    ]:
+        response = await http.post(path, content=json.dumps(body), headers={"Content-Type": "application/json"})
+        assert words in response.text
+
+
+async def test_the_page_starts_a_turn_with_the_token_and_loads_nothing_from_elsewhere(http, model):
+    model.script(say("Hello."))
+    async with async_playwright() as playwright:
+        page = await (await playwright.chromium.launch(executable_path=shutil.which("chromium"))).new_page()
+        page.set_default_timeout(90_000)
+        urls = []
+        page.on("request", lambda request: urls.append(request.url))
+        await page.goto(f"{http.address.url}/docs#/turns/start_turn")
+
+        await page.get_by_role("button", name="Authorize", exact=True).click()
+        await page.locator(".modal-ux input").fill(http.address.token)
+        for name in ("Apply credentials", "Close", "Try it out", "Execute"):
+            await page.get_by_role("button", name=name, exact=True).last.click()
+
+        await eventually(lambda: model.requests)
+    assert model.requests[0].messages == [{"role": "user", "content": "Say hello."}]
+    assert all(url.startswith((http.address.url, "data:")) for url in urls)
