@@ -12,7 +12,7 @@ EXIT_CODES: dict[Status, int] = {"completed": 0, "failed": 1, "paused": 3, "wait
 
 def answer(turn: Turn) -> None:
     if turn.answer is not None and sys.stdout.isatty():
-        screen.out.print(Prose(turn.answer))
+        screen.out.print("", Prose(turn.answer), "")
     elif turn.answer is not None:
         screen.result(turn.answer.removesuffix("\n"))
 

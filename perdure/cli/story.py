@@ -74,7 +74,7 @@ class Story:
         said = "".join(self._texts.values()).strip()
         self._texts.clear()
         if said and screen.err.is_terminal:
-            screen.err.print(Prose(said))
+            screen.err.print("", Prose(said), "")
         elif said:
             screen.note(said)
 

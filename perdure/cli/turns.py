@@ -235,6 +235,4 @@ def _describe(turn: Turn) -> None:
     )
     for call in checkpoint.pending_tool_calls if checkpoint else []:
         screen.out.print(screen.text("○", "cyan"), calls.line(call.function.name, call.function.arguments))
-    if turn.answer:
-        screen.out.print()
-        outcome.answer(turn)
+    outcome.answer(turn)

@@ -1,0 +1,43 @@
+import json
+
+from tests.scripted_model import fail
+from tests.servers import free_port
+
+
+async def test_a_sound_set_up_passes_without_a_model_call(client, model, perdure):
+    report = json.loads((await perdure("doctor", "--json")).stdout)
+
+    verdicts = {part: finding["verdict"] for part, finding in report.items()}
+    assert verdicts == dict.fromkeys(["settings", "store", "temporal", "workers", "model"], "ok")
+    assert model.requests == []
+
+
+async def test_each_problem_comes_with_its_fix(model, perdure):
+    model.script(fail(404, "The model `typo` does not exist"))
+
+    done = await perdure("doctor", code=1, model="typo", temporal_address=f"127.0.0.1:{free_port()}")
+
+    problems = {line.split()[1]: line for line in done.stdout.splitlines() if line.startswith("✗")}
+    assert problems.keys() == {"Temporal", "workers", "model"}
+    assert "TEMPORAL_" in problems["Temporal"]
+    assert "perdure worker" in problems["workers"]
+    assert "PERDURE_MODEL" in problems["model"] and "The endpoint has: scripted" in problems["model"]
+
+
+async def test_a_refused_key_and_a_damaged_store_are_named_and_the_key_is_not(project, model, perdure):
+    project.home.mkdir()
+    (project.home / "perdure.db").write_text("This is no database. " * 100)
+    model.script(fail(401, "Incorrect API key: sk-0123456789"))
+
+    done = await perdure("doctor", "--ask", code=1, api_key="sk-0123456789")
+
+    assert "✗ store" in done.stdout and "PERDURE_API_KEY" in done.stdout
+    assert "sk-0123456789" not in done.stdout + done.stderr
+
+
+async def test_a_wrong_setting_exits_2_and_names_its_line(project, perdure):
+    (project.folder / "perdure.toml").write_text('\nmodle = "x"\n')
+
+    done = await perdure("doctor", code=2)
+
+    assert "line 2" in done.stdout and "Did you mean 'model'?" in done.stdout

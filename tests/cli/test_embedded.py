@@ -1,0 +1,110 @@
+"""Commands with no cluster: they start Temporal, and host their own worker."""
+
+import json
+import shlex
+import signal
+import threading
+
+import httpx
+import pytest
+
+from tests.project import is_gone
+from tests.scripted_model import call, say
+from tests.servers import until
+
+pytestmark = pytest.mark.usefixtures("embedded")
+
+
+def test_a_second_run_remembers_the_first(project, model):
+    model.script(say("Noted."), say("Ada."))
+
+    first = project.run("run", "-c", "names", "I am Ada.")
+    second = project.run("run", "-c", "names", "Who am I?")
+
+    assert (first.stdout, second.stdout) == ("Noted.\n", "Ada.\n"), first.stderr + second.stderr
+    assert [each["content"] for each in model.requests[1].messages] == ["I am Ada.", "Noted.", "Who am I?"]
+
+
+def test_two_runs_share_the_parts_which_go_even_after_a_kill(project, model):
+    holds = {task: threading.Event() for task in ("first", "second", "killed")}
+    model.respond = lambda request: say("Finished.", hold=holds[request.messages[0]["content"]])
+    runs = {}
+    for task in holds:
+        runs[task] = project.spawn("run", task, shutdown_grace=0)
+        until(lambda: len(model.requests) == len(runs))
+    pids = [part["pid"] for part in json.loads((project.home / "embedded/parts.json").read_text()).values()]
+
+    for task in ("first", "second"):
+        holds[task].set()
+        assert runs[task].wait() == 0
+        assert "Finished." in runs[task].log.read_text()
+    assert not any(map(is_gone, pids))
+    runs["killed"].kill()
+
+    until(lambda: all(map(is_gone, pids)))
+
+
+def test_with_no_terminal_it_exits_3_and_the_printed_commands_work(project, model):
+    project.values["approval"] = "ask"
+    model.script(call("shell", command="echo once >> ledger"), say("Done."))
+
+    waiting = project.run("run", "--turn-id=-it's $(an id)", "Go.")
+    printed = {line.split()[0]: line[line.index("/") :] for line in waiting.stderr.splitlines() if " turns " in line}
+    assert (waiting.returncode, waiting.stdout) == (3, "")
+    assert "$ echo once >> ledger" in waiting.stderr
+    assert not (project.folder / "ledger").exists()
+    approved = project.run(*shlex.split(printed["approve"])[1:])
+    attached = project.run(*shlex.split(printed["then"])[1:])
+
+    assert approved.returncode == 0
+    assert all(words in approved.stderr for words in ("No worker is running", "turns attach", "serve"))
+    assert (attached.returncode, attached.stdout) == (0, "Done.\n")
+    assert (project.folder / "ledger").read_text() == "once\n"
+
+
+def test_sigterm_leaves_the_turn_for_attach_which_knows_its_model(project, model):
+    project.values |= {"model": None, "shutdown_grace": 0}
+    model.script(call("shell", command="echo once >> ledger"), say("Never", hold=threading.Event()), say("Done."))
+    run = project.spawn("run", "--turn-id", "t", "--model", "flagged", "Go.")
+    until(lambda: len(model.requests) == 2)
+
+    run.send_signal(signal.SIGTERM)
+    assert run.wait() == 128 + signal.SIGTERM
+    attached = project.run("turns", "attach", "t")
+
+    assert "turns attach t" in run.log.read_text()
+    assert (attached.returncode, attached.stdout) == (0, "Done.\n"), attached.stderr
+    assert "Picking up 1 turn" in attached.stderr
+    assert (project.folder / "ledger").read_text() == "once\n"
+
+
+def test_a_url_with_no_model_exits_2_and_lists_the_models(project, model):
+    model.models = ["large", "small"]
+
+    done = project.run("run", "Go.", model=None)
+
+    assert done.returncode == 2
+    assert "PERDURE_MODEL" in done.stderr and "large, small" in done.stderr
+
+
+def test_with_no_model_set_a_running_worker_is_used_and_nothing_is_downloaded(project, model):
+    model.script(say("From the worker."))
+    project.worker()
+
+    done = project.run("run", "Go.", model=None, base_url=None, embedded_model="not a/repository/name")
+
+    assert (done.returncode, done.stdout) == (0, "From the worker.\n"), done.stderr
+
+
+def test_ui_opens_the_browser_and_keeps_temporal_up(project, monkeypatch):
+    browser, opened = project.root / "browser", project.root / "opened"
+    browser.write_text(f'#!/bin/sh\necho "$1" > {shlex.quote(str(opened))}\n')
+    browser.chmod(0o755)
+    monkeypatch.setenv("BROWSER", str(browser))
+
+    ui = project.spawn("ui")
+    until(lambda: "until Ctrl-C" in ui.log.read_text())
+
+    assert httpx.get(opened.read_text().strip(), trust_env=False).status_code == 200
+    ui.send_signal(signal.SIGINT)
+    assert ui.wait() == 0

@@ -1,0 +1,66 @@
+"""perdure outside its checkout."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.scripted_model import call, say
+
+ROOT = Path(__file__).parents[2]
+PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+
+
+def wheel(folder):
+    subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", folder, ROOT], check=True)
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.usefixtures("embedded")
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.optin)])
+def test_an_installed_copy_runs_beside_the_users_own_workflows_and_activities(project, model, source):
+    site = project.root / "site"
+    subprocess.run([*PIP, "install", *OFFLINE, "--no-compile", "--target", site, source(project.root)], check=True)
+    for name in ("workflows", "activities", "worker"):
+        (project.folder / f"{name}.py").write_text("OWNER = 'the user'\n")
+    (project.folder / "mine.py").write_text(
+        "import perdure, perdure.workflows, workflows\n"
+        "@perdure.tool(read_only=True)\n"
+        "def where() -> str:\n"
+        '    "Say where the modules are."\n'
+        "    return f'{workflows.OWNER} {perdure.workflows.__file__}'\n"
+    )
+    model.script(call("where"), say("Done."))
+
+    environment = project.environment(tools="mine.py") | {"PYTHONPATH": f"{project.folder}:{site}"}
+    done = subprocess.run(
+        [site / "bin/perdure", "run", "Go."], cwd=project.folder, env=environment, capture_output=True, text=True
+    )
+
+    assert (done.returncode, done.stdout) == (0, "Done.\n"), done.stderr
+    assert model.requests[1].messages[-1]["content"] == f"the user {site}/perdure/workflows/__init__.py"
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "perdure"}
+
+
+@pytest.mark.optin
+@pytest.mark.timeout(3600)
+def test_make_run_in_a_fresh_clone_answers_from_the_file_and_downloads_once(tmp_path):
+    subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path / "clone"], check=True)
+    environment = os.environ | {"PERDURE_HOME": str(tmp_path / "home")}
+
+    first, second = (
+        subprocess.run(["make", "run"], cwd=tmp_path / "clone", env=environment, capture_output=True, text=True)
+        for _ in range(2)
+    )
+
+    for done in (first, second):
+        assert done.returncode == 0, done.stderr
+        assert "read_file examples/launch.txt" in done.stderr and "7421-MAPLE" in done.stdout
+    assert "Downloading" not in second.stderr

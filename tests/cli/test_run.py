@@ -1,0 +1,100 @@
+"""`perdure run` in a script, against a cluster."""
+
+import json
+
+import pytest
+
+from tests.project import eventually, finish
+from tests.scripted_model import call, fail, say
+
+
+async def test_stdout_has_the_answer_alone_and_stderr_the_progress(project, client, model, perdure):
+    (project.folder / "a.txt").write_text("hello")
+    model.script(
+        call("read_file", path="a.txt"),
+        say("Withdrawn words", cut=True, delay=0.1),
+        fail(429, "Slow down.", {"retry-after": "0"}),
+        say("It says **hello**."),
+    )
+
+    done = await perdure("run", "--turn-id", "t 1", "-", input="What is in a.txt?")
+
+    assert done.stdout == "It says **hello**.\n"
+    assert model.requests[0].messages == [{"role": "user", "content": "What is in a.txt?"}]
+    assert "● read_file a.txt" in done.stderr
+    assert "Attempt 3 in 0.0 s. The provider answered 429: Slow down." in done.stderr
+    assert "/namespaces/default/workflows/t%201" in done.stderr
+    assert "Withdrawn" not in done.stderr
+
+
+async def test_a_limit_exits_1_and_attach_follows_its_retry(client, model, perdure):
+    model.script(call("list_files"), say("Done."))
+
+    limited = json.loads((await perdure("run", "--json", "--max-steps", "1", "--", "--help", code=1)).stdout)
+    await perdure("turns", "retry", limited["id"], "--max-steps", "5")
+    attached = await perdure("turns", "attach", limited["id"])
+
+    assert (limited["title"], limited["end_reason"]) == ("--help", "limit")
+    assert attached.stdout == "Done.\n"
+
+
+async def test_a_pause_exits_3_and_retry_can_change_the_model(client, model, perdure):
+    model.script(fail(404, "The model `typo` does not exist"), say("Done."))
+
+    paused = await perdure("run", "--turn-id", "t", "--model", "typo", "Go.", code=3)
+    retried = await perdure("turns", "retry", "t", "--model", "right", "--json")
+
+    assert paused.stdout == ""
+    assert "paused (model)" in paused.stderr and "turns retry t" in paused.stderr
+    assert json.loads(retried.stdout)["id"] == "t"
+    assert (await client.result("t")).answer == "Done."
+    assert [request.body["model"] for request in model.requests] == ["typo", "right"]
+
+
+async def test_detach_needs_a_worker_and_leaves_nothing_without_one(project, model, perdure):
+    model.script(say("Done."))
+
+    refused = await perdure("run", "--detach", "Go.", code=2)
+    async with project.client(shutdown_grace=0) as client:
+        assert (await client.turns()).items == []
+        turn_id = (await perdure("run", "--detach", "Go.")).stdout.strip()
+        assert (await client.result(turn_id)).answer == "Done."
+
+    assert "turns attach" in refused.stderr and "serve" in refused.stderr
+
+
+async def test_with_no_worker_it_says_so_and_waits_for_one(project, model):
+    model.script(say("At last."))
+    run = project.spawn("run", "Go.")
+
+    await eventually(lambda: "perdure serve" in run.log.read_text())
+    async with project.client(shutdown_grace=0):
+        await eventually(lambda: run.poll() is not None)
+
+    assert run.returncode == 0
+    assert run.log.read_text().count("No worker is running") == 1
+    assert "At last." in run.log.read_text()
+
+
+async def test_a_repeated_turn_id_replays_the_turn(client, model, perdure):
+    model.script(say("Once."))
+    await finish(client, "Go.", turn_id="t", source="cli")
+
+    assert (await perdure("run", "--turn-id", "t", "Go.")).stdout == "Once.\n"
+    assert len(model.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("args", "stdin", "problem"),
+    [
+        pytest.param(["run", "-"], "x" * (2**20 + 1), "over the limit of 1 MiB", id="too long"),
+        pytest.param(["run", "-c", "a/b", "Go."], "", "conversation_id: must be", id="bad id"),
+        pytest.param(["run", "--max-steps", "many", "Go."], "", "--max-steps", id="not a number"),
+        pytest.param(["chat"], "", "needs a terminal", id="chat in a pipe"),
+    ],
+)
+async def test_wrong_usage_exits_2_before_anything_starts(project, perdure, args, stdin, problem):
+    done = await perdure(*args, input=stdin, code=2)
+
+    assert problem in done.stderr
+    assert not project.home.exists()
