@@ -79,4 +79,5 @@ async def _failed(
     # A provider that does not say how large its window is has still shown that it is smaller than this request.
     window = min(error.window or 10**9, max(estimate_tokens(request), 256)) if error.kind == "overflow" else None
     kind = "provider" if error.kind == "transient" else if_rejected if error.kind == "rejected" else error.kind
-    return give_up(Trouble(kind=kind, message=f"{error} {_FIXES.get(kind, '')}".strip(), window=window))
+    message = f"{str(error).removesuffix('.')}. {_FIXES[kind]}" if kind in _FIXES else str(error)
+    return give_up(Trouble(kind=kind, message=message, window=window))

@@ -7,6 +7,9 @@ from cyclopts import App, Group, Parameter
 
 import perdure
 
+STDIN = "\0"
+"""Stands in for `-`, which cyclopts takes for an unknown option. No real argument can hold a NUL."""
+
 app = App(
     name="perdure",
     help="A durable agent runtime on Temporal: no finished work is lost, no side effect is silently repeated.",
@@ -42,7 +45,7 @@ for flag in ("--help", "--version"):
 def main() -> None:
     """A command returns its exit code, or raises."""
     try:
-        app()
+        app([STDIN if word == "-" else word for word in sys.argv[1:]])
     except KeyboardInterrupt:
         sys.exit(128 + SIGINT)
     except Exception as error:

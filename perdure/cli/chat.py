@@ -42,7 +42,7 @@ async def chat(*, conversation: Continued = None, yes: Yes = False, model: Model
     signals = Signals()
     async with AsyncExitStack() as stack:
         with signals.interruptible():
-            client = await hosting.with_worker(stack, await stack.enter_async_context(hosting.connect()), model)
+            client = await stack.enter_async_context(hosting.working(model=model))
         session = _Chat(client, conversation or new_id(), yes, model)
         try:
             with signals.interruptible(), suppress(EOFError):

@@ -10,27 +10,38 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import perdure
 from perdure import logs
 from perdure.cli import screen
-from perdure.settings import Settings
+from perdure.errors import SettingsError
+from perdure.settings import EMBEDDED, Settings
 
 _QUIET_DRAIN = 2
 
 
 def connect() -> perdure.Client:
     """A client with no worker, so it starts no model call and no tool."""
-    settings = Settings.load()
-    logs.configure(settings, logging.WARNING)
-    return perdure.Client(settings)
+    return perdure.Client(_settings())
 
 
-async def with_worker(stack: AsyncExitStack, client: perdure.Client, model: str | None) -> perdure.Client:
-    """A client that hosts a worker until `stack` is closed, or `client` itself if the work is for other workers."""
-    if client.settings.has_cluster or await _would_mislead(client):
-        return client
-    host = await stack.enter_async_context(_explaining_drain(perdure.Client(Settings.load(model=model), worker=True)))
-    if host.picked_up:
-        shown = ", ".join(host.picked_up[:5]) + ", …" * (len(host.picked_up) > 5)
-        screen.note(f"Picking up {screen.count(len(host.picked_up), 'turn')} that had no worker: {shown}")
-    return host
+@asynccontextmanager
+async def working(*, model: str | None = None, turns_model: str | None = None) -> AsyncIterator[perdure.Client]:
+    """A client that hosts a worker, unless the work is for other workers.
+
+    `model` is the user's flag, and `turns_model` is what a turn that is under way already asks.
+    """
+    settings = _settings()
+    if settings.has_cluster or await _has_better_worker(settings):
+        async with perdure.Client(settings) as client:
+            yield client
+        return
+    host = perdure.Client(Settings.load(model=model or _adopted(settings, turns_model)), worker=True)
+    async with AsyncExitStack() as after_drain, host:
+        if host.picked_up:
+            shown = ", ".join(host.picked_up[:5]) + ", …" * (len(host.picked_up) > 5)
+            screen.note(f"Picking up {screen.count(len(host.picked_up), 'turn')} that had no worker: {shown}")
+        try:
+            yield host
+        finally:
+            why = "Letting this worker's calls finish. Ctrl-C twice leaves at once."
+            after_drain.callback(asyncio.get_running_loop().call_later(_QUIET_DRAIN, screen.note, why).cancel)
 
 
 async def warn_if_no_worker(client: perdure.Client, turn_id: str) -> bool:
@@ -46,20 +57,32 @@ def say_no_worker(client: perdure.Client, turn_id: str) -> None:
     screen.offer({attach: screen.command("turns attach", turn_id), "start a worker": screen.command("serve")})
 
 
-async def _would_mislead(client: perdure.Client) -> bool:
+def _settings() -> Settings:
+    settings = Settings.load()
+    logs.configure(settings, logging.WARNING)
+    return settings
+
+
+async def _has_better_worker(settings: Settings) -> bool:
     """With no model set, ours would be the embedded one, and would take turns from a worker that has a real one."""
     from perdure.worker.embedded import Parts
 
-    if "model" in client.settings.model_fields_set or not (await client.status()).workers:
+    parts = Parts(settings)
+    if "model" in settings.model_fields_set or not parts.in_use():
         return False
-    return not any(name.startswith("ollama") for name in Parts(client.settings).running())
+    if any(name.startswith("ollama") for name in parts.running()):
+        return False
+    async with perdure.Client(settings) as client:
+        return bool((await client.status()).workers)
 
 
-@asynccontextmanager
-async def _explaining_drain(client: perdure.Client) -> AsyncIterator[perdure.Client]:
-    explanation = "Letting this worker's calls finish. Ctrl-C twice leaves at once, and loses nothing that is stored."
-    async with AsyncExitStack() as after_drain, client:
-        try:
-            yield client
-        finally:
-            after_drain.callback(asyncio.get_running_loop().call_later(_QUIET_DRAIN, screen.note, explanation).cancel)
+def _adopted(settings: Settings, turns_model: str | None) -> str | None:
+    """With no URL, a model means OpenAI, and a conversation must never go there on a guess."""
+    if "model" in settings.model_fields_set:
+        return None
+    if turns_model not in (None, EMBEDDED) and not settings.base_url:
+        raise SettingsError(
+            f"The turn asks the model {turns_model!r}, and none is set here. "
+            "Set PERDURE_MODEL, with the PERDURE_BASE_URL and PERDURE_API_KEY that the turn was started with."
+        )
+    return turns_model

@@ -7,6 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from perdure.cli import screen
+from perdure.cli.app import STDIN
 from perdure.types.turns import MAX_MESSAGE_BYTES
 
 Json = Annotated[bool, Parameter(help="Print JSON, for scripts.")]
@@ -37,4 +38,4 @@ def say_if_more(next: str | None) -> None:
 
 def message(argument: str) -> str:
     """The argument, or stdin for `-`. One byte past the limit is enough to have it refused."""
-    return sys.stdin.buffer.read(MAX_MESSAGE_BYTES + 1).decode(errors="replace") if argument == "-" else argument
+    return sys.stdin.buffer.read(MAX_MESSAGE_BYTES + 1).decode(errors="replace") if argument == STDIN else argument

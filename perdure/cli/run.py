@@ -61,7 +61,7 @@ async def _stay(request: TurnRequest, json: bool) -> int:
     signals = Signals()
     async with AsyncExitStack() as stack:
         with signals.interruptible():
-            client = await hosting.with_worker(stack, await stack.enter_async_context(hosting.connect()), request.model)
+            client = await stack.enter_async_context(hosting.working(model=request.model))
         return await watching.watch(client, await client.start(**request.model_dump()), signals, json=json)
 
 

@@ -55,11 +55,13 @@ async def attach(turn: TurnId, /, *, json: Json = False) -> int:
     signals = Signals()
     async with AsyncExitStack() as stack:
         with signals.interruptible():
-            client = await stack.enter_async_context(hosting.connect())
-            found = await _latest_retry(client, await client.turn(turn))
-            if found.status in ("queued", "running") or (found.status == "waiting" and asking.can_ask()):
-                model = None if "model" in client.settings.model_fields_set else await client.model_of(found.id)
-                client = await hosting.with_worker(stack, client, model)
+            async with hosting.connect() as client:
+                found = await _latest_retry(client, await client.turn(turn))
+                model = await client.model_of(found.id)
+            goes_on = found.status in ("queued", "running") or (found.status == "waiting" and asking.can_ask())
+            client = await stack.enter_async_context(
+                hosting.working(turns_model=model) if goes_on else hosting.connect()
+            )
         return await watching.watch(client, found, signals, json=json)
 
 

@@ -4,6 +4,7 @@ import io
 import pexpect
 import pytest
 
+from perdure.types.turns import new_id
 from tests.project import PERDURE
 
 
@@ -11,6 +12,12 @@ from tests.project import PERDURE
 def embedded(project):
     """The project has no cluster, so its commands start their own Temporal, and `run` hosts a worker."""
     project.values |= {"temporal_address": None, "temporal_ui_url": None}
+
+
+@pytest.fixture
+def turn_id():
+    """Tests share one Temporal, where a turn's id is its workflow's."""
+    return new_id()
 
 
 @pytest.fixture

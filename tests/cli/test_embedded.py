@@ -70,8 +70,10 @@ def test_sigterm_leaves_the_turn_for_attach_which_knows_its_model(project, model
 
     run.send_signal(signal.SIGTERM)
     assert run.wait() == 128 + signal.SIGTERM
+    lost = project.run("turns", "attach", "t", base_url=None, embedded_model="not a/repository/name")
     attached = project.run("turns", "attach", "t")
 
+    assert lost.returncode == 2 and "'flagged'" in lost.stderr
     assert "turns attach t" in run.log.read_text()
     assert (attached.returncode, attached.stdout) == (0, "Done.\n"), attached.stderr
     assert "Picking up 1 turn" in attached.stderr

@@ -8,7 +8,7 @@ from tests.project import eventually, finish
 from tests.scripted_model import call, fail, say
 
 
-async def test_stdout_has_the_answer_alone_and_stderr_the_progress(project, client, model, perdure):
+async def test_stdout_has_the_answer_alone_and_stderr_the_progress(project, client, model, perdure, turn_id):
     (project.folder / "a.txt").write_text("hello")
     model.script(
         call("read_file", path="a.txt"),
@@ -17,13 +17,13 @@ async def test_stdout_has_the_answer_alone_and_stderr_the_progress(project, clie
         say("It says **hello**."),
     )
 
-    done = await perdure("run", "--turn-id", "t 1", "-", input="What is in a.txt?")
+    done = await perdure("run", "--turn-id", f"{turn_id} 1", "-", input="What is in a.txt?")
 
     assert done.stdout == "It says **hello**.\n"
     assert model.requests[0].messages == [{"role": "user", "content": "What is in a.txt?"}]
     assert "● read_file a.txt" in done.stderr
     assert "Attempt 3 in 0.0 s. The provider answered 429: Slow down." in done.stderr
-    assert "/namespaces/default/workflows/t%201" in done.stderr
+    assert f"/namespaces/default/workflows/{turn_id}%201" in done.stderr
     assert "Withdrawn" not in done.stderr
 
 
@@ -38,16 +38,16 @@ async def test_a_limit_exits_1_and_attach_follows_its_retry(client, model, perdu
     assert attached.stdout == "Done.\n"
 
 
-async def test_a_pause_exits_3_and_retry_can_change_the_model(client, model, perdure):
+async def test_a_pause_exits_3_and_retry_can_change_the_model(client, model, perdure, turn_id):
     model.script(fail(404, "The model `typo` does not exist"), say("Done."))
 
-    paused = await perdure("run", "--turn-id", "t", "--model", "typo", "Go.", code=3)
-    retried = await perdure("turns", "retry", "t", "--model", "right", "--json")
+    paused = await perdure("run", "--turn-id", turn_id, "--model", "typo", "Go.", code=3)
+    retried = await perdure("turns", "retry", turn_id, "--model", "right", "--json")
 
     assert paused.stdout == ""
-    assert "paused (model)" in paused.stderr and "turns retry t" in paused.stderr
-    assert json.loads(retried.stdout)["id"] == "t"
-    assert (await client.result("t")).answer == "Done."
+    assert "paused (model)" in paused.stderr and f"turns retry {turn_id}" in paused.stderr
+    assert json.loads(retried.stdout)["id"] == turn_id
+    assert (await client.result(turn_id)).answer == "Done."
     assert [request.body["model"] for request in model.requests] == ["typo", "right"]
 
 
@@ -76,11 +76,11 @@ async def test_with_no_worker_it_says_so_and_waits_for_one(project, model):
     assert "At last." in run.log.read_text()
 
 
-async def test_a_repeated_turn_id_replays_the_turn(client, model, perdure):
+async def test_a_repeated_turn_id_replays_the_turn(client, model, perdure, turn_id):
     model.script(say("Once."))
-    await finish(client, "Go.", turn_id="t", source="cli")
+    await finish(client, "Go.", turn_id=turn_id, source="cli")
 
-    assert (await perdure("run", "--turn-id", "t", "Go.")).stdout == "Once.\n"
+    assert (await perdure("run", "--turn-id", turn_id, "Go.")).stdout == "Once.\n"
     assert len(model.requests) == 1
 
 

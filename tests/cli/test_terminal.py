@@ -13,7 +13,9 @@ def asking(project):
     project.values["approval"] = "ask"
 
 
-async def test_approvals_show_the_diff_or_the_command_and_take_each_answer(project, asking, client, model, terminal):
+async def test_approvals_show_the_diff_or_the_command_and_take_each_answer(
+    project, asking, client, model, terminal, turn_id
+):
     (project.folder / "a.txt").write_text("kept\nold\n")
     model.script(
         call("write_file", path="a.txt", content="kept\nnew\n"),
@@ -21,7 +23,7 @@ async def test_approvals_show_the_diff_or_the_command_and_take_each_answer(proje
         calls(("shell", {"command": "echo 1 >> ledger"}), ("shell", {"command": "echo 2 >> ledger"})),
         say("All **done**."),
     )
-    run = terminal("run", "--turn-id", "t", "Go.")
+    run = terminal("run", "--turn-id", turn_id, "Go.")
 
     for shown, answer in (("- old", "y"), ("+ lost", "no, keep it"), ("echo 1 >> ledger", "always")):
         await run.sees(shown)
@@ -32,55 +34,57 @@ async def test_approvals_show_the_diff_or_the_command_and_take_each_answer(proje
     assert "\x1b[1mdone" in run.written
     assert (project.folder / "a.txt").read_text() == "kept\nnew\n"
     assert (project.folder / "ledger").read_text() == "1\n2\n"
-    assert (await results_of(client, await client.turn("t")))[1].endswith("Reason: keep it")
+    assert (await results_of(client, await client.turn(turn_id)))[1].endswith("Reason: keep it")
 
 
-async def test_a_prompt_gives_way_to_an_answer_from_elsewhere_and_ctrl_c_at_it_stops(asking, client, model, terminal):
+async def test_a_prompt_gives_way_to_an_answer_from_elsewhere_and_ctrl_c_at_it_stops(
+    asking, client, model, terminal, turn_id
+):
     model.script(call("shell", command="echo first"), call("shell", command="echo second"))
-    run = terminal("run", "--turn-id", "t", "Go.")
+    run = terminal("run", "--turn-id", turn_id, "Go.")
 
     await run.sees("Allow it?")
-    await client.approve("t", (await client.turn("t")).approvals[0].id)
+    await client.approve(turn_id, (await client.turn(turn_id)).approvals[0].id)
     await run.sees("echo second")
     await run.sees("Allow it?")
     run.child.sendintr()
 
     assert await run.exit_code() == 130
-    assert (await client.turn("t")).status == "stopped"
+    assert (await client.turn(turn_id)).status == "stopped"
 
 
-async def test_ctrl_c_stops_the_turn_and_keeps_what_was_streamed(client, model, terminal):
+async def test_ctrl_c_stops_the_turn_and_keeps_what_was_streamed(client, model, terminal, turn_id):
     model.script(call("list_files"), say("Half an answer", hold=threading.Event()))
-    run = terminal("run", "--turn-id", "t", "Go.")
+    run = terminal("run", "--turn-id", turn_id, "Go.")
 
     await run.sees("Half an answer")
     run.child.sendintr()
 
     assert await run.exit_code() == 130
-    turn = await client.turn("t")
+    turn = await client.turn(turn_id)
     assert await roles_of(client, turn) == ["user", "assistant", "tool", "assistant"]
     assert (await messages_of(client, turn))[-1].content == "Half an answer"
 
 
-async def test_a_closed_terminal_does_not_stop_the_turn(asking, client, model, terminal):
+async def test_a_closed_terminal_does_not_stop_the_turn(asking, client, model, terminal, turn_id):
     model.script(call("shell", command="true"))
-    run = terminal("run", "--turn-id", "t", "Go.")
+    run = terminal("run", "--turn-id", turn_id, "Go.")
 
     await run.sees("Allow it?")
     run.child.ptyproc.fileobj.close()
     await eventually(lambda: not run.child.isalive())
 
-    assert (await client.turn("t")).status == "waiting"
+    assert (await client.turn(turn_id)).status == "waiting"
 
 
-async def test_escape_codes_and_markup_stay_text(asking, client, model, terminal, perdure):
+async def test_escape_codes_and_markup_stay_text(asking, client, model, terminal, perdure, turn_id):
     codes = "\x1b]0;title\x07\x9b2J\u202e[/bold]"
     model.script(
         fail(500, codes),
         calls(("shell", {"command": f"echo '{codes}'; sleep 0.3; false"}), (codes, {}), text=codes, reasoning=codes),
         say(f"{codes} &#27;]0;entity List<T>"),
     )
-    run = terminal("run", "--turn-id", "t", "-c", "c", codes)
+    run = terminal("run", "--turn-id", turn_id, "-c", "c", codes)
 
     await run.sees("Allow it?")
     run.types("y")

@@ -37,6 +37,16 @@ class Parts:
         url = await asyncio.wrap_future(in_thread(lambda: model.serve(self._settings, self._start)))
         return f"{url}/v1"
 
+    def in_use(self) -> bool:
+        """Whether a live command holds this home's parts. A killed one lets go at once."""
+        if not self._folder.is_dir():
+            return False
+        lock = open_lock(self._folder / "commands.lock")
+        try:
+            return not try_lock(lock)
+        finally:
+            os.close(lock)
+
     def running(self) -> dict[str, int]:
         """The pid of each part that is up in this home, whoever started it."""
         return {name: part["pid"] for name, part in read_json(self._folder / "parts.json").items()}
