@@ -7,7 +7,7 @@ TASK ?= Read the file examples/launch.txt and tell me the launch code.
 override TASK := $(value TASK)
 export TASK
 
-.PHONY: run test lint
+.PHONY: run test lint bench
 
 run: .venv/.run
 	@$(BIN)/perdure run -- "$$TASK"
@@ -21,6 +21,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bench: .venv/.dev .venv-peer/.ready
+	$(BIN)/python -m benchmarks
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("perdure needs Python 3.11 or newer: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
@@ -33,3 +36,8 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev]'
 	@touch $@ .venv/.run
+
+.venv-peer/.ready: benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-peer
+	.venv-peer/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	@touch $@

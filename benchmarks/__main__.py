@@ -1,0 +1,27 @@
+"""`make bench`: the table of docs/benchmarks.md, and its plot. Name benchmarks to run only those."""
+
+import json
+import subprocess
+import sys
+
+from benchmarks.race import judge
+from benchmarks.rig import report
+from benchmarks.scale import backlog, large_store
+from benchmarks.streams import streams
+
+
+def race():
+    figures, panels = judge.race()
+    plot = [judge.PEER_PYTHON, "-m", "benchmarks.race.plot", "docs/images/benchmarks.png"]
+    subprocess.run(plot, input=json.dumps(panels), text=True, check=True, cwd=judge.ROOT)
+    return figures
+
+
+BENCHMARKS = {each.__name__: each for each in (race, streams, large_store, backlog)}
+if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
+    sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from: {', '.join(BENCHMARKS)}.")
+figures = []
+for name in sys.argv[1:] or BENCHMARKS:
+    print(f"Running {name}", file=sys.stderr)
+    figures += BENCHMARKS[name]()
+report(figures)

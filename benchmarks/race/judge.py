@@ -1,0 +1,92 @@
+"""Runs the contestants in turn on one server, round after round, and compares their medians."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import median
+
+from benchmarks import scripts
+from benchmarks.rig import Figure, rigged
+
+ROOT = Path(__file__).parents[2]
+PEER_PYTHON = ROOT / ".venv-peer/bin/python"
+CONTESTANTS = {"floor": (sys.executable, "floor"), "perdure": (sys.executable, "ours"), "peer": (PEER_PYTHON, "peer")}
+
+
+def race():
+    """The figures, and each contestant's own for the plot."""
+    with rigged(context_tokens=10**7) as rig, ExitStack() as stack:
+        rig.model.respond = scripts.respond
+        runners = {name: stack.enter_context(_contestant(rig, *how)) for name, how in CONTESTANTS.items()}
+        time = _medians(runners, rounds=15, steps=20)
+        rate = {name: 192 / each for name, each in _medians(runners, rounds=5, steps=2, turns=192, at_once=32).items()}
+        history = {name: _history_bytes(rig, run(steps=101, size=4096)["id"]) for name, run in runners.items()}
+    slower, faster = _ratios(time), _ratios(rate)
+    figures = [
+        Figure(
+            "one turn of 20 steps",
+            f"{time['perdure'] * 1000:.0f} ms: {slower[0]:.2f} × the floor ({time['floor'] * 1000:.0f} ms), "
+            f"{slower[1]:.2f} × the peer ({time['peer'] * 1000:.0f} ms)",
+            "at most 1.35 ×, 0.7 ×",
+            slower[0] <= 1.35 and slower[1] <= 0.7,
+        ),
+        Figure(
+            "two-step turns a second, 32 at once",
+            f"{rate['perdure']:.1f}: {faster[0]:.2f} × the floor ({rate['floor']:.1f}), "
+            f"{faster[1]:.2f} × the peer ({rate['peer']:.1f})",
+            "at least 0.75 ×, 1.4 ×",
+            faster[0] >= 0.75 and faster[1] >= 1.4,
+        ),
+        Figure(
+            "history after 100 steps of 4 KB results",
+            f"{history['perdure'] / 1e6:.2f} MB: 1/{history['peer'] / history['perdure']:.0f} of the peer's "
+            f"({history['peer'] / 1e6:.1f} MB)",
+            "at most 1/20",
+            history["perdure"] * 20 <= history["peer"],
+        ),
+    ]
+    panels = {
+        "20 steps, ms (less is better)": {name: each * 1000 for name, each in time.items()},
+        "two-step turns a second (more is better)": rate,
+        "history of 100 steps, MB (less is better)": {name: each / 1e6 for name, each in history.items()},
+    }
+    return figures, panels
+
+
+@contextmanager
+def _contestant(rig, python, module):
+    env = rig.project.environment() | {"OPENAI_BASE_URL": rig.model.url, "OPENAI_API_KEY": "none"}
+    env["PYTHONPATH"] = os.fspath(ROOT)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([python, "-m", f"benchmarks.race.{module}"], cwd=rig.project.folder, env=env, **pipes) as it:
+
+        def run(steps, size=16, turns=1, at_once=1):
+            order = {"task": scripts.task(steps, size), "steps": steps, "turns": turns, "at_once": at_once}
+            print(json.dumps(order), file=it.stdin, flush=True)
+            rig.model.requests.clear()
+            return json.loads(it.stdout.readline())
+
+        try:
+            yield run
+        finally:
+            it.kill()
+
+
+def _medians(runners, rounds, **order):
+    """The first round warms each contestant up, and is not counted."""
+    times = [{name: run(**order)["seconds"] for name, run in runners.items()} for _ in range(rounds + 1)]
+    return {name: median(each[name] for each in times[1:]) for name in runners}
+
+
+def _ratios(values):
+    return values["perdure"] / values["floor"], values["perdure"] / values["peer"]
+
+
+def _history_bytes(rig, id):
+    described = json.loads(rig.temporal.cli("workflow", "describe", f"--workflow-id={id}", "--output=json").stdout)
+    info = described["workflowExecutionInfo"]
+    assert info["firstRunId"] == info["execution"]["runId"], "it continued as new, so this is not the whole history"
+    return int(info["historySizeBytes"])

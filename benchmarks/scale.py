@@ -1,0 +1,113 @@
+"""Whether size slows perdure down: a store of many turns, and a backlog of turns that wait."""
+
+import asyncio
+import sqlite3
+import time
+from contextlib import AsyncExitStack, aclosing, closing
+from statistics import median
+
+from benchmarks import scripts
+from benchmarks.rig import Figure, rigged
+from perdure.store.schema import Row
+from tests.project import eventually, finish
+
+SMALL, LARGE, BACKLOG = 10_000, 100_000, 1_000
+_IDS = {"id", "turn_id", "conversation_id", "family", "hash", "parent", "head", "task", "key"}
+
+
+def large_store():
+    with rigged() as rig:
+        rig.model.respond = scripts.respond
+        small, large = asyncio.run(_time_stores(rig.project))
+    ratios = {name: large[name] / small[name] for name in small}
+    measured = ", ".join(f"{name} {ratios[name]:.2f} × ({large[name] * 1000:.1f} ms)" for name in ratios)
+    return [
+        Figure(f"a store of {LARGE:,} turns against {SMALL:,}", measured, "at most 1.3 ×", max(ratios.values()) <= 1.3)
+    ]
+
+
+def backlog():
+    with rigged(max_pending=2 * BACKLOG) as rig:
+        rig.model.respond = scripts.respond
+        ratio = asyncio.run(_time_backlog(rig))
+    work = f"{BACKLOG:,} turns queued or waiting for approval"
+    return [Figure(work, f"an active turn takes {ratio:.2f} × as long", "at most 1.2 ×", ratio <= 1.2)]
+
+
+async def _time_stores(project):
+    async with AsyncExitStack() as stack:
+        clients = {}
+        for size in (SMALL, LARGE):
+            where = {"home": project.root / f"home-{size}", "task_queue": f"store-{size}"}
+            async with project.client(**where) as client:
+                await finish(client, scripts.task(2), turn_id="seed")
+            _multiply(where["home"] / "perdure.db", size)
+            clients[size] = project.client(**where)
+        for client in clients.values():
+            await stack.enter_async_context(client)
+        rounds = [[await _sample(client, n * 97 % SMALL + 1) for client in clients.values()] for n in range(100)]
+    return [
+        {name: median(each[name] for each in samples) for name in samples[0]} for samples in zip(*rounds, strict=True)
+    ]
+
+
+def _multiply(path, turns):
+    """Copy every row of one real turn under new ids, until the store has this many turns."""
+    with closing(sqlite3.connect(path)) as db, db:
+        db.create_function("renamed", 2, lambda id, n: id and _renamed(id, n))
+        copies = f"WITH RECURSIVE copies(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n + 1 < {turns})"
+        for table in Row.metadata.tables.values():
+            values = ", ".join(map(_copied, table.columns))
+            columns = ", ".join(f'"{column.name}"' for column in table.columns)
+            db.execute(f"{copies} INSERT INTO {table.name} ({columns}) SELECT {values} FROM copies, {table.name}")
+        assert db.execute("SELECT count(*) FROM turns").fetchone() == (turns,)
+
+
+def _copied(column):
+    if column.name in _IDS and column.type.python_type is str:
+        return f'renamed("{column.name}", n)'
+    return "number + n" if column.name == "number" else f'"{column.name}"'
+
+
+def _renamed(id, n):
+    """Spread over the whole index, as random ids are."""
+    return f"{n * 2654435761 % 2**32:08x}-{id}"
+
+
+async def _sample(client, old):
+    async def open_stream():
+        async with aclosing(client.events(_renamed("seed", old))) as events:
+            await anext(events)
+
+    times = {"list a page": await _timed(client.turns()), "open a stream": await _timed(open_stream())}
+    times["start a turn"] = await _timed(client.start(scripts.task(1), turn_id=f"new-{old}"))
+    await client.result(f"new-{old}")
+    await asyncio.sleep(0.05)
+    return times
+
+
+async def _time_backlog(rig):
+    """The same turn before and during a backlog, of which half waits for an approval and half is queued behind it."""
+    async with rig.project.client() as client:
+
+        async def seconds():
+            await finish(client, scripts.task(20))
+            return median([await _timed(finish(client, scripts.task(20))) for _ in range(11)])
+
+        before = await seconds()
+        for n in range(BACKLOG):
+            await client.start("Wait for an approval, please.", conversation_id=f"blocked-{n // 2}")
+
+        async def is_settled():
+            tally = await client.tally()
+            return tally.get(("waiting", "")) == tally.get(("queued", "")) == BACKLOG // 2
+
+        await eventually(is_settled, seconds=600)
+        await asyncio.sleep(10)
+        return await seconds() / before
+
+
+async def _timed(work):
+    started = time.perf_counter()
+    await work
+    return time.perf_counter() - started
