@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from perdure.types.turns import new_id
 from tests.scripted_model import call, calls, fail, say
 from tests.server.service import detail, kinds
 
@@ -155,7 +156,7 @@ async def test_a_reloaded_page_is_asked_a_childs_question_again_before_its_new_m
 
 async def test_a_run_needs_something_new_and_only_its_own_threads_interrupts(http, model):
     model.script(call("shell", command="true"))
-    body = {"threadId": "t", "runId": "r", "messages": [{"id": "1", "role": "user", "content": "Go."}]}
+    body = {"threadId": "t", "runId": "r", "messages": [{"id": new_id(), "role": "user", "content": "Go."}]}
     last = json.loads((await http.post("/ag-ui", json=body)).text.rpartition("data: ")[2])
     resume = [{"interruptId": last["outcome"]["interrupts"][0]["id"], "status": "cancelled"}]
     other = body | {"threadId": "other"}

@@ -7,11 +7,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from playwright.async_api import async_playwright
 
 from tests.project import eventually
 from tests.scripted_model import say
 from tests.server.service import finish
+from tests.servers import Temporal
+
+
+@pytest.fixture(scope="module")
+def temporal(tmp_path_factory):
+    """A turn's id is its workflow's id, and the fuzzer's must not meet those of other tests."""
+    with Temporal(tmp_path_factory.mktemp("temporal")) as server:
+        yield server
 
 
 async def test_schemathesis_finds_no_server_error(http, model, tmp_path):

@@ -36,12 +36,12 @@ async def test_a_turn_is_accepted_once_and_its_conversation_is_forked_and_delete
 
 async def test_lists_filter_and_page(http, model):
     model.script(say("One."), say("Two."), fail(401))
-    await finish(http, turn_id="1", conversation_id="a", metadata={"customer": 42, "plan": "a=b"})
-    await finish(http, turn_id="2", conversation_id="b", metadata={"customer": 42}, source="mail")
-    await finish(http, turn_id="3", conversation_id="a")
+    await finish(http, "1", conversation_id="a", metadata={"customer": 42, "plan": "a=b"})
+    await finish(http, "2", conversation_id="b", metadata={"customer": 42}, source="mail")
+    await finish(http, "3", conversation_id="a")
 
     async def listed(query):
-        return [item["id"] for item in (await http.get(f"/v1/{query}")).json()["items"]]
+        return [item["title"] for item in (await http.get(f"/v1/{query}")).json()["items"]]
 
     assert await listed("turns?status=paused&status=completed") == ["3", "2", "1"]
     assert await listed("turns?status=completed&conversation_id=a") == ["1"]
@@ -50,7 +50,7 @@ async def test_lists_filter_and_page(http, model):
     assert await listed("turns?metadata=customer=42") == ["2", "1"]
     assert await listed("turns?metadata=customer=42&metadata=plan=a=b") == ["1"]
     assert await listed(f"turns?after={(await http.get('/v1/turns?limit=2')).json()['next']}") == ["1"]
-    assert await listed("conversations?source=mail") == await listed("conversations?limit=1") == ["b"]
+    assert await listed("conversations?source=mail") == await listed("conversations?limit=1") == ["2"]
     assert "staus" in detail(await http.get("/v1/turns?staus=paused"), 422)
 
 

@@ -9,6 +9,7 @@ from ag_ui.core import Event
 from pydantic import TypeAdapter
 
 from perdure.server import holding, listener
+from perdure.types.turns import new_id
 from tests.project import eventually
 from tests.scripted_model import calls, fail, say
 from tests.server.service import detail, finish, kinds, path_of, replay, served, settled, start
@@ -61,7 +62,7 @@ async def test_an_idle_stream_is_kept_alive_and_dropping_it_stops_nothing(http, 
 
 async def test_a_leaving_server_ends_what_waits_on_it_and_says_so_in_each_protocol(client, http, model):
     model.respond = lambda request: say("Busy", hold=threading.Event())
-    user = {"id": "1", "role": "user", "content": "Go."}
+    user = {"id": new_id(), "role": "user", "content": "Go."}
     turn = await start(http)
 
     async with served(client) as leaving:
