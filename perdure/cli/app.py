@@ -1,7 +1,8 @@
 """The table of commands, and the one place where an error becomes an exit code."""
 
+import os
 import sys
-from signal import SIGINT
+from signal import SIGINT, SIGPIPE
 
 from cyclopts import App, Group, Parameter
 
@@ -48,6 +49,10 @@ def main() -> None:
         app([STDIN if word == "-" else word for word in sys.argv[1:]])
     except KeyboardInterrupt:
         sys.exit(128 + SIGINT)
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes stdout on the way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + SIGPIPE)
     except Exception as error:
         from perdure.cli import screen
         from perdure.cli.signals import Signalled
