@@ -115,6 +115,11 @@ class Client:
                             return turn
         return await self.turn(turn_id)
 
+    async def request_of(self, turn_id: str) -> TurnRequest:
+        """What started the turn, with its whole message. The conversation has that only once the turn has ended."""
+        await self._store.read(turns.exists, turn_id)
+        return await self._store.read(requests.body, turn_id)
+
     async def model_of(self, turn_id: str) -> str | None:
         """The model that the turn asks. None while it is still left to whichever worker takes the turn."""
         return await self._store.read(requests.model, turn_id)

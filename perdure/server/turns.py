@@ -62,6 +62,12 @@ async def get_turn(
     return await (hold(request, client.turn(turn_id, wait=wait)) if wait else client.turn(turn_id))
 
 
+@router.get("/{turn_id}/request")
+async def get_request(client: Perdure, turn_id: str) -> TurnRequest:
+    """What started the turn, with its whole message."""
+    return await client.request_of(turn_id)
+
+
 @router.get("/{turn_id}/events", response_class=EventStream, responses=STREAMS)
 async def follow_turn(
     client: Perdure, turn_id: str, last_event_id: Annotated[int, Header(ge=0, le=10**18)] = 0
