@@ -1,6 +1,8 @@
 import os
+import shutil
 
 import pytest
+from playwright.async_api import async_playwright, expect
 
 from tests.project import THEIRS, Project
 from tests.scripted_model import ScriptedModel
@@ -56,3 +58,15 @@ async def client(project):
     """A client with a worker in this process."""
     async with project.client(shutdown_grace=0) as client:
         yield client
+
+
+@pytest.fixture
+async def page():
+    """A tab of a real Chromium."""
+    chromium = shutil.which("chromium")
+    assert chromium, "These tests need `chromium` on PATH. On Debian, `make test` installs it."
+    expect.set_options(timeout=60_000)
+    async with async_playwright() as playwright:
+        page = await (await playwright.chromium.launch(executable_path=chromium)).new_page()
+        page.set_default_timeout(60_000)
+        yield page

@@ -8,7 +8,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi_offline import FastAPIOffline
 
 from perdure.client import Client
-from perdure.server import agui, chat, conversations, health, problems, turns
+from perdure.server import agui, chat, console, conversations, health, problems, turns
 from perdure.server.access import BEARER, RequireToken
 from perdure.server.limits import LimitRequests
 
@@ -23,6 +23,8 @@ def create_app(client: Client, token: str, leaving: asyncio.Event, *, api: bool)
     for router in (*routers, health.metrics):
         app.include_router(router, dependencies=[BEARER], responses=problems.DOCUMENTED)
     app.include_router(health.probes, responses=problems.DOCUMENTED)
+    if api:
+        console.mount(app)
 
     app.add_middleware(LimitRequests)
     app.add_middleware(RequireToken, token=token)

@@ -2,13 +2,11 @@
 
 import asyncio
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from playwright.async_api import async_playwright
 
 from tests.project import eventually
 from tests.scripted_model import say
@@ -55,20 +53,17 @@ async def test_text_that_a_fuzzer_cannot_encode_causes_no_server_error(http, mod
         assert words in response.text
 
 
-async def test_the_page_starts_a_turn_with_the_token_and_loads_nothing_from_elsewhere(http, model):
+async def test_the_page_starts_a_turn_with_the_token_and_loads_nothing_from_elsewhere(http, model, page):
     model.script(say("Hello."))
-    async with async_playwright() as playwright:
-        page = await (await playwright.chromium.launch(executable_path=shutil.which("chromium"))).new_page()
-        page.set_default_timeout(90_000)
-        urls = []
-        page.on("request", lambda request: urls.append(request.url))
-        await page.goto(f"{http.address.url}/docs#/turns/start_turn")
+    urls = []
+    page.on("request", lambda request: urls.append(request.url))
+    await page.goto(f"{http.address.url}/docs#/turns/start_turn")
 
-        await page.get_by_role("button", name="Authorize", exact=True).click()
-        await page.locator(".modal-ux input").fill(http.address.token)
-        for name in ("Apply credentials", "Close", "Try it out", "Execute"):
-            await page.get_by_role("button", name=name, exact=True).last.click()
+    await page.get_by_role("button", name="Authorize", exact=True).click()
+    await page.locator(".modal-ux input").fill(http.address.token)
+    for name in ("Apply credentials", "Close", "Try it out", "Execute"):
+        await page.get_by_role("button", name=name, exact=True).last.click()
 
-        await eventually(lambda: model.requests)
+    await eventually(lambda: model.requests)
     assert model.requests[0].messages == [{"role": "user", "content": "Say hello."}]
     assert all(url.startswith((http.address.url, "data:")) for url in urls)

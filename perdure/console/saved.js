@@ -1,0 +1,52 @@
+// The saved part of a conversation. It is drawn from messages, which outlast the events of their turns.
+
+import { Card } from "./card.js";
+import { element } from "./dom.js";
+import { events } from "./events.js";
+import { Prose, Reasoning, userMessage } from "./messages.js";
+
+const RECALLED_TURNS = 20;
+
+export class Saved {
+  node = element("section.turn");
+  #calls = [];
+
+  constructor(messages) {
+    const awaited = []; // results come in call order, and providers reuse call ids
+    for (const { role, content, reasoning_content, tool_calls = [] } of messages) {
+      if (role === "user") this.node.append(userMessage(content));
+      if (reasoning_content) this.node.append(new Reasoning().add(reasoning_content).node);
+      if (role === "assistant" && content.trim()) this.node.append(new Prose().add(content).node);
+      for (const { function: called } of tool_calls) {
+        const card = new Card(called.name, called.arguments);
+        awaited.push({ card, tool: called.name });
+        this.node.append(card.node);
+      }
+      if (role === "tool") {
+        const call = awaited.shift();
+        call.card.finish(content);
+        this.#calls.push({ ...call, content });
+      }
+    }
+  }
+
+  /** A message does not say how a call ended or how long it took. The newest turns' events do, until they are pruned. */
+  async recall(newestTurns, signal) {
+    for (const turn of newestTurns.slice(0, RECALLED_TURNS)) {
+      if (this.#calls.length === 0) return;
+      for (const { tool, content, metadata } of (await callsOf(turn, signal)).reverse()) {
+        const index = this.#calls.findLastIndex((call) => call.tool === tool && call.content === content);
+        if (index >= 0) this.#calls.splice(index, 1)[0].card.judge(metadata);
+      }
+    }
+  }
+}
+
+async function callsOf(turn, signal) {
+  const calls = new Map();
+  for await (const { kind, toolCallId, toolCallName, content, metadata } of events(turn.id, signal)) {
+    if (kind === "TOOL_CALL_START") calls.set(toolCallId, { tool: toolCallName });
+    if (kind === "TOOL_CALL_RESULT") Object.assign(calls.get(toolCallId), { content, metadata });
+  }
+  return [...calls.values()];
+}
