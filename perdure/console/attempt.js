@@ -1,5 +1,5 @@
 import { Problem } from "./api.js";
-import { element } from "./dom.js";
+import { advice, element } from "./dom.js";
 
 /** Do what a control in `form` asks for, one thing at a time, and say there why if it fails. */
 export async function attempt(form, action) {
@@ -10,7 +10,7 @@ export async function attempt(form, action) {
     await action();
   } catch (error) {
     if (!(error instanceof Problem)) throw error;
-    form.append(element("p.problem", { role: "alert" }, error.message));
+    form.append(element("p.problem", { role: "alert" }, ...advice(error.message)));
   } finally {
     form.ariaBusy = null;
   }

@@ -1,7 +1,8 @@
 // The card of one tool call: its arguments, its output as it comes, and how it ended.
 
+import { get, turnPath } from "./api.js";
 import { gist, parseArguments, wholeArguments } from "./arguments.js";
-import { element } from "./dom.js";
+import { conversationHref, element } from "./dom.js";
 import { duration } from "./time.js";
 
 const LIVE_CHARACTERS = 30_000;
@@ -40,9 +41,10 @@ export class Card {
     if (follows) output.scrollTop = output.scrollHeight;
   }
 
-  attach(node) {
-    this.node.append(node);
-    this.#unfold(true);
+  async linkChild(turnId) {
+    const { conversation_id } = await get(turnPath(turnId));
+    this.node.append(element("a.child", { href: conversationHref(conversation_id) }, "Open the delegated task"));
+    if (this.#startedAt) this.#unfold(true);
   }
 
   finish(content) {

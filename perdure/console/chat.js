@@ -2,7 +2,7 @@
 
 import { Problem, get, list, post, turnPath } from "./api.js";
 import { Composer } from "./composer.js";
-import { conversationHref, element, emptyState, setHeading, temporalLink } from "./dom.js";
+import { advice, conversationHref, element, emptyState, setHeading, temporalLink } from "./dom.js";
 import { ending } from "./prompts.js";
 import { Saved } from "./saved.js";
 import { Pulse } from "./time.js";
@@ -20,6 +20,7 @@ class Chat {
   #follows = true;
   #shown = null;
   #live = null;
+  #justEnded = null;
   #ending = null;
   #unsent = null;
 
@@ -45,7 +46,9 @@ class Chat {
     while (!this.signal.aborted) {
       try {
         if (!this.#shown) await this.#showSaved();
-        const next = (await this.#turns()).findLast((turn) => !this.#shown.has(turn.id));
+        const turns = await this.#turns();
+        this.#showEnding(turns);
+        const next = turns.findLast((turn) => !this.#shown.has(turn.id));
         await (next ? this.#showLive(next) : this.#pulse.wait(document.hidden ? 30 : 3));
       } catch (error) {
         if (!(error instanceof Problem)) throw error;
@@ -67,7 +70,7 @@ class Chat {
     this.#shown = new Set(before.map((turn) => turn.id));
     this.#log.replaceChildren(saved.node);
     this.#head(before[0]);
-    if (before[0]) this.#end(before[0]);
+    this.#justEnded = before[0]?.id;
     if (conversation.continued_in) this.#pointTo(conversation.continued_in);
     saved.recall(before, this.signal);
   }
@@ -81,10 +84,18 @@ class Chat {
     this.#live = new LiveTurn(turn.id, turn.retry_of ? null : message);
     this.#log.append(this.#live.node);
     this.composer.steers = true;
-    const last = await this.#live.follow(this.signal);
+    await this.#live.follow(this.signal);
     this.#live = null;
     this.composer.steers = false;
-    if (last) this.#end({ id: turn.id, end_reason: last.result?.end_reason ?? "failed", error: last.message });
+    this.#justEnded = turn.id;
+  }
+
+  #showEnding(turns) {
+    const turn = turns.find(({ id, end_reason }) => id === this.#justEnded && end_reason);
+    if (!turn) return;
+    this.#justEnded = null;
+    this.#ending = ending(turn);
+    if (this.#ending) this.#log.append(this.#ending);
   }
 
   async #start(message) {
@@ -115,11 +126,6 @@ class Chat {
     if (!this.signal.aborted) setHeading(this.title, turn && temporalLink(turn));
   }
 
-  #end(turn) {
-    this.#ending = ending(turn);
-    if (this.#ending) this.#log.append(this.#ending);
-  }
-
   #pointTo(id) {
     const link = element("a", { href: conversationHref(id) }, "Go on there.");
     this.#log.append(element("p.note", {}, "This conversation was compacted into a new one. ", link));
@@ -129,7 +135,8 @@ class Chat {
   #giveUp(problem) {
     this.title = "Conversation";
     this.#head(null);
-    this.#log.replaceChildren(emptyState("This conversation cannot be shown", element("p", {}, problem.message)));
+    const why = element("p", {}, ...advice(problem.message));
+    this.#log.replaceChildren(emptyState("This conversation cannot be shown", why));
     this.composer.node.hidden = true;
   }
 

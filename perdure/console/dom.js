@@ -13,6 +13,11 @@ export function element(selector, properties = {}, ...children) {
   return node;
 }
 
+/** The server's advice, with each `command` in it set as code. */
+export function advice(text) {
+  return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? element("code", {}, part) : part));
+}
+
 export const conversationHref = (id) => `#/${new URLSearchParams({ conversation: id })}`;
 
 export function temporalLink(turn) {

@@ -15,9 +15,8 @@ export async function* events(turnId, signal) {
         if (!id) continue;
         lastId = id;
         const event = JSON.parse(data);
-        const isLast = event.type === "RUN_FINISHED" || event.type === "RUN_ERROR";
-        yield { ...event, kind: event.name ?? event.type, isLast };
-        if (isLast) return;
+        yield { ...event, kind: event.name ?? event.type };
+        if (event.type === "RUN_FINISHED" || event.type === "RUN_ERROR") return;
       }
     } catch (error) {
       if (!(error instanceof Problem && error.passes)) throw error;
@@ -35,7 +34,7 @@ async function* frames(path, lastId, leaving) {
     const signal = AbortSignal.any([leaving, silence.signal]);
     const response = await request(path, { headers: { "Last-Event-ID": lastId }, signal });
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-    for (let rest = ""; ; ) {
+    for (let rest = ""; ;) {
       const { value, done } = await reader.read().catch(unreachable);
       if (done) return;
       clearTimeout(timer);

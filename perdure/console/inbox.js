@@ -5,7 +5,8 @@ import { approvalPrompt, pausePrompt } from "./prompts.js";
 import { when } from "./time.js";
 
 const entries = element("div.entries");
-const nothing = emptyState("Nothing needs you", element("p", {}, "Turns that wait for an approval, or are paused, show here."));
+const hint = element("p", {}, "Turns that wait for an approval, or are paused, show here.");
+const nothing = emptyState("Nothing needs you", hint);
 const more = element("p.note", { hidden: true }, "These are the newest. Older ones show as you answer.");
 nothing.hidden = true;
 

@@ -16,7 +16,7 @@ if (token()) {
   byId("app").hidden = false;
   addEventListener("hashchange", route);
   addEventListener("changed", () => pulse.skip());
-  document.addEventListener("visibilitychange", () => pulse.skip());
+  document.addEventListener("visibilitychange", () => dispatchEvent(new Event("changed")));
   route();
   keepFresh();
 } else {

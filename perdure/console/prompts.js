@@ -3,7 +3,7 @@
 import { post, turnPath } from "./api.js";
 import { wholeArguments } from "./arguments.js";
 import { attempt } from "./attempt.js";
-import { element } from "./dom.js";
+import { advice, element } from "./dom.js";
 import { when } from "./time.js";
 
 const PAUSES = {
@@ -25,7 +25,7 @@ const FAILURES = {
 export function approvalPrompt(turnId, { id, tool, arguments: given, operator }) {
   const answer = (body) => attempt(form, () => post(`${turnPath(turnId)}/approvals/${encodeURIComponent(id)}`, body));
   const reason = element("input", { placeholder: "Why not? (optional)", ariaLabel: "Reason to deny", maxLength: 4096 });
-  const always = button("Always", () => answer({ approved: true, always: true }));
+  const always = button("Always in this turn", () => answer({ approved: true, always: true }));
   always.title = `Approve every ${tool} call for the rest of this turn`;
   const form = prompt(
     "waiting",
@@ -50,7 +50,7 @@ export function pausePrompt(turnId, { reason, error, retryAt }) {
   const form = prompt(
     "waiting",
     PAUSES[reason],
-    error && element("p", {}, error),
+    error && element("p", {}, ...advice(error)),
     actions(
       resumes ? button("Resume", act("resume"), ".primary") : button("Retry", act("retry"), ".primary"),
       button("Stop turn", act("stop")),
@@ -65,7 +65,7 @@ export function ending({ id, end_reason, error }) {
   if (end_reason === "completed") return null;
   if (end_reason === "stopped") return element("p.note", {}, "Stopped. The work so far is kept.");
   const retry = button("Retry", () => attempt(form, () => post(`${turnPath(id)}/retry`)), ".primary");
-  const form = prompt("failed", FAILURES[end_reason], error && element("p", {}, error), actions(retry));
+  const form = prompt("failed", FAILURES[end_reason], error && element("p", {}, ...advice(error)), actions(retry));
   return form;
 }
 

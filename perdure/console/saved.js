@@ -30,13 +30,16 @@ export class Saved {
     }
   }
 
-  /** A message does not say how a call ended or how long it took. The newest turns' events do, until they are pruned. */
+  /** A message does not say how a call ended or how long it took. Its turn's events do, until they are pruned. */
   async recall(newestTurns, signal) {
     for (const turn of newestTurns.slice(0, RECALLED_TURNS)) {
       if (this.#calls.length === 0) return;
-      for (const { tool, content, metadata } of (await callsOf(turn, signal)).reverse()) {
+      for (const { tool, content, metadata, child } of (await callsOf(turn, signal)).reverse()) {
         const index = this.#calls.findLastIndex((call) => call.tool === tool && call.content === content);
-        if (index >= 0) this.#calls.splice(index, 1)[0].card.judge(metadata);
+        if (index < 0) continue;
+        const [{ card }] = this.#calls.splice(index, 1);
+        card.judge(metadata);
+        if (child) card.linkChild(child);
       }
     }
   }
@@ -44,8 +47,9 @@ export class Saved {
 
 async function callsOf(turn, signal) {
   const calls = new Map();
-  for await (const { kind, toolCallId, toolCallName, content, metadata } of events(turn.id, signal)) {
+  for await (const { kind, toolCallId, toolCallName, content, metadata, value } of events(turn.id, signal)) {
     if (kind === "TOOL_CALL_START") calls.set(toolCallId, { tool: toolCallName });
+    if (kind === "tool_started") calls.get(value.toolCallId).child = value.turnId;
     if (kind === "TOOL_CALL_RESULT") Object.assign(calls.get(toolCallId), { content, metadata });
   }
   return [...calls.values()];

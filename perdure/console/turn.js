@@ -1,8 +1,7 @@
 // A turn that is under way, drawn from its events. A reload replays them, and so ends up in the same place.
 
-import { get, turnPath } from "./api.js";
 import { Card } from "./card.js";
-import { conversationHref, element } from "./dom.js";
+import { element } from "./dom.js";
 import { events } from "./events.js";
 import { Prose, Reasoning, userMessage } from "./messages.js";
 import { approvalPrompt, pausePrompt } from "./prompts.js";
@@ -25,14 +24,10 @@ export class LiveTurn {
     if (message) this.#story.append(userMessage(message));
   }
 
-  /** Gives the turn's last event, or nothing if `signal` was aborted first. */
   async follow(signal) {
     const clock = setInterval(() => this.#cards.forEach((card) => card.tick()), 1000);
     try {
-      for await (const event of events(this.id, signal)) {
-        if (event.isLast) return event;
-        this.#tell(event);
-      }
+      for await (const event of events(this.id, signal)) this.#tell(event);
     } finally {
       clearInterval(clock);
       for (const id of this.#prompts.keys()) this.#close(id);
@@ -62,7 +57,7 @@ export class LiveTurn {
         this.#cards.set(toolCallId, new Card(this.#tools.get(toolCallId), delta));
         return this.#add(this.#cards.get(toolCallId).node);
       case "tool_started":
-        if (value.turnId) this.#linkChild(this.#cards.get(value.toolCallId), value.turnId);
+        if (value.turnId) this.#cards.get(value.toolCallId).linkChild(value.turnId);
         return this.#cards.get(value.toolCallId).start(timestamp);
       case "tool_progress":
         return this.#cards.get(value.toolCallId).progress(value.text);
@@ -117,10 +112,5 @@ export class LiveTurn {
     this.#prompts.delete(id);
     this.#cards.get(id)?.node.removeAttribute("hidden");
     if (this.#prompts.size === 0) this.#activity.textContent = "Working";
-  }
-
-  async #linkChild(card, childId) {
-    const { conversation_id } = await get(turnPath(childId));
-    card.attach(element("a.child", { href: conversationHref(conversation_id) }, "Open the delegated task"));
   }
 }

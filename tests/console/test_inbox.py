@@ -1,0 +1,34 @@
+"""The turns that need a person."""
+
+from playwright.async_api import expect
+
+from tests.console.using import answered, button
+from tests.project import finish
+from tests.scripted_model import call, fail, say
+
+
+async def test_on_a_phone_a_paused_turn_is_retried_and_a_delegated_call_approved(client, address, page, model):
+    model.script(fail(401, "Bad key."), call("delegate", task="Count."), call("shell", command="echo 3"))
+    paused = await finish(client, "Write the notes.")
+    waiting = await finish(client, "Have it counted.", approval="ask")
+    model.script(say("The notes."), say("3"), say("Three."))
+    await page.set_viewport_size({"width": 360, "height": 700})
+    await page.goto(address.console_url)
+    await button(page, "Menu").click()
+    await page.get_by_role("link", name="Inbox 2").click()
+
+    entry = page.get_by_role("article").filter(has_text="Write the notes.")
+    await expect(entry).to_contain_text("the provider refused the key")
+    await expect(entry.get_by_role("link", name="Temporal UI")).to_have_attribute("href", paused.temporal_ui_url)
+    await button(entry, "Retry").click()
+    assert (await client.result(paused.id)).answer == "The notes."
+    await expect(page.get_by_role("article").locator(".arguments")).to_have_text("echo 3")
+    await button(page, "Approve").click()
+    assert (await client.result(waiting.id)).answer == "Three."
+    await expect(page.get_by_text("Nothing needs you")).to_be_visible()
+
+    await button(page, "Menu").click()
+    await page.get_by_role("link", name="Have it counted.").click()
+    await page.locator(".card summary").click()
+    await page.get_by_role("link", name="Open the delegated task").click()
+    await answered(page, "3")
