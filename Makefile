@@ -13,6 +13,7 @@ run: .venv/.run
 	@$(BIN)/perdure run -- "$$TASK"
 
 test: lint
+	@sh tests/prerequisites.sh
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: .venv/.dev

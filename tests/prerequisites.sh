@@ -1,0 +1,19 @@
+#!/bin/sh
+# The tests drive a real Chromium, and the real AG-UI client from npm.
+set -eu
+
+has() { command -v "$1" >/dev/null; }
+fail() { echo "$1" >&2; exit 1; }
+
+has npm || fail "The tests need Node.js 20 or newer, with npm. Install it, and run make test again."
+has chromium && exit
+
+advice="The tests need chromium on PATH. Install it (on Debian, as root: apt-get install chromium), and run make test again."
+has apt-get || fail "$advice"
+sudo=
+[ "$(id -u)" = 0 ] || { has sudo && sudo=sudo; } || fail "$advice"
+
+echo "Installing Chromium for the console's tests" >&2
+$sudo apt-get update -qq || fail "$advice"
+$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium fonts-liberation || fail "$advice"
+has chromium || fail "$advice"
