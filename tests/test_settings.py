@@ -1,0 +1,81 @@
+"""Where settings come from, and files as people really save them."""
+
+import pytest
+
+from perdure import Settings, SettingsError
+
+CLEAN = {
+    "perdure.toml": 'model = "modèle"\nmax_steps = 7\nsystem_prompt = "Sois bref, s’il te plaît."\n',  # noqa: RUF001
+    ".env": 'PERDURE_MODEL=modèle\nPERDURE_MAX_STEPS=7\nPERDURE_SYSTEM_PROMPT="Sois bref, s’il te plaît."\n',  # noqa: RUF001
+}
+SAVED = {
+    "with a byte order mark": lambda text: text.encode("utf-8-sig"),
+    "with Windows line endings": lambda text: text.replace("\n", "\r\n").encode(),
+    "with stray spaces": lambda text: ("\n  " + text.replace("=", " = ").replace("\n", " \t\n  ")).encode(),
+    "with comments and no last newline": lambda text: ("# mine\n" + text.replace("7", "7 # few").strip()).encode(),
+}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_a_flag_beats_the_environment_which_beats_dotenv_which_beats_toml(folder, monkeypatch):
+    (folder / "perdure.toml").write_text("max_steps = 1\nmax_tokens = 1\nmax_pending = 1\nmax_children = 1")
+    (folder / ".env").write_text("PERDURE_MAX_TOKENS=2\nPERDURE_MAX_PENDING=2\nPERDURE_MAX_CHILDREN=2")
+    monkeypatch.setenv("PERDURE_MAX_PENDING", "3")
+    monkeypatch.setenv("PERDURE_MAX_CHILDREN", "3")
+
+    settings = Settings.load(max_children=4)
+
+    assert (settings.max_steps, settings.max_tokens, settings.max_pending, settings.max_children) == (1, 2, 3, 4)
+
+
+@pytest.mark.parametrize("how", SAVED)
+@pytest.mark.parametrize("name", CLEAN)
+def test_a_file_as_people_save_it_gives_the_same_settings(folder, name, how):
+    (folder / name).write_text(CLEAN[name])
+    clean = Settings.load()
+
+    (folder / name).write_bytes(SAVED[how](CLEAN[name]))
+
+    assert Settings.load() == clean and clean.model == "modèle"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("perdure.toml", b'\nmodle = "m"', "line 2: there is no setting 'modle'. Did you mean 'model'"),
+        ("perdure.toml", "\nmodel = “m”".encode(), "line 2"),
+        ("perdure.toml", b'model = "m"\nmax_steps = "many"', "line 2: max_steps"),
+        ("perdure.toml", '\nmodel = "modèle"'.encode("cp1252"), "line 2: this is not UTF-8"),
+        (".env", "PERDURE_MODEL=m".encode("utf-16"), "line 1: this is not UTF-8"),
+        (".env", b'\n\nPERDURE_MODEL="m', "line 3"),
+        (".env", b"PERDURE_MODEL=m\nPERDURE_BASE_URL=localhost:8000", "line 2: base_url: must be a URL"),
+        (".env", "PERDURE_API_KEY=“sk-secret-value”".encode(), "line 1: api_key: must be printable ASCII"),
+    ],
+)
+def test_a_wrong_file_gets_an_error_that_names_the_line(folder, name, content, said):
+    (folder / name).write_bytes(content)
+
+    with pytest.raises(SettingsError) as raised:
+        Settings.load()
+
+    assert name in str(raised.value) and said in str(raised.value) and "sk-secret" not in str(raised.value)
+
+
+def test_openais_key_is_used_only_with_a_model_and_no_url_of_our_own(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-for-openai-only")
+
+    assert Settings.load(model="m").api_key == "sk-for-openai-only"
+    assert Settings.load().api_key is Settings.load(model="m", base_url="http://127.0.0.1:1/v1").api_key is None
+
+
+def test_each_project_folder_has_a_home_of_its_own_outside_it(folder, monkeypatch):
+    here = Settings.load().home
+    (folder / "other").mkdir()
+    monkeypatch.chdir(folder / "other")
+
+    assert Settings.load().home != here and not here.is_relative_to(folder)
