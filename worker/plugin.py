@@ -1,8 +1,9 @@
 """perdure inside a team's own Temporal worker."""
 
+import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import aclosing, closing
+from contextlib import AsyncExitStack, aclosing, closing
 
 from temporalio.contrib.pydantic import PydanticPayloadConverter
 from temporalio.converter import DataConverter, DefaultPayloadConverter
@@ -42,12 +43,18 @@ class Plugin(SimplePlugin):
         runtime = self._runtimes[worker.task_queue]
         settings = runtime.settings
         cluster = Cluster(worker.client, settings, settings.temporal_ui_url)
-        with closing(Parts(settings)) as parts:
-            async with aclosing(Store(settings, salvage)) as store:
+        async with AsyncExitStack() as stack:
+            try:
+                parts = stack.enter_context(closing(Parts(settings)))
+                store = await stack.enter_async_context(aclosing(Store(settings, salvage)))
                 await store.open()
                 store.courier = cluster
-                async with runtime.running(store, cluster, parts):
-                    await next(worker)
+                await stack.enter_async_context(runtime.running(store, cluster, parts))
+            except Exception:
+                # `async with worker` waits for a shutdown, which a worker that has never run would never finish.
+                await asyncio.gather(worker.shutdown(), next(worker), return_exceptions=True)
+                raise
+            await next(worker)
 
 
 def _with_pydantic(converter: DataConverter | None) -> DataConverter:
