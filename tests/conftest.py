@@ -1,10 +1,11 @@
 import os
 import shutil
+import subprocess
 
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from tests.project import THEIRS, Project
+from tests.project import OFFLINE, PIP, ROOT, THEIRS, Project
 from tests.scripted_model import ScriptedModel
 from tests.servers import Postgres, Temporal
 
@@ -29,6 +30,13 @@ def temporal(tmp_path_factory):
 def postgres(tmp_path_factory):
     with Postgres(tmp_path_factory.mktemp("postgres")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", folder, ROOT], check=True)
+    return next(folder.glob("*.whl"))
 
 
 @pytest.fixture

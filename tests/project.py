@@ -18,6 +18,9 @@ from perdure import Client, Settings
 from tests.servers import until
 
 PERDURE = str(Path(sys.executable).with_name("perdure"))
+ROOT = Path(__file__).parents[1]
+PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 THEIRS = ("OPENAI_", "TEMPORAL_", "PERDURE_")
 
 

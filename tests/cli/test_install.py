@@ -2,32 +2,23 @@
 
 import os
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
+from tests.project import OFFLINE, PIP, ROOT
 from tests.scripted_model import call, say
 
-ROOT = Path(__file__).parents[2]
-PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
-OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 
-
-def wheel(folder):
-    subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", folder, ROOT], check=True)
-    return next(folder.glob("*.whl"))
-
-
-def git_url(folder):
+@pytest.fixture
+def git_url():
     return f"git+{ROOT.as_uri()}"
 
 
 @pytest.mark.usefixtures("embedded")
-@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.optin)])
-def test_an_installed_copy_runs_beside_the_users_own_workflows_and_activities(project, model, source):
-    site = project.root / "site"
-    subprocess.run([*PIP, "install", *OFFLINE, "--no-compile", "--target", site, source(project.root)], check=True)
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git_url", marks=pytest.mark.optin)])
+def test_an_installed_copy_runs_beside_the_users_own_workflows_and_activities(project, model, source, request):
+    site, package = project.root / "site", request.getfixturevalue(source)
+    subprocess.run([*PIP, "install", *OFFLINE, "--no-compile", "--target", site, package], check=True)
     for name in ("workflows", "activities", "worker"):
         (project.folder / f"{name}.py").write_text("OWNER = 'the user'\n")
     (project.folder / "mine.py").write_text(
