@@ -9,7 +9,7 @@ _start = receipts.start
 
 def _start_with_no_memory(tx, turn_id, key, *claim):
     tx.turn(turn_id)
-    receipt = tx.db.get_one(ReceiptRow, key)
+    receipt = tx.db.one(ReceiptRow, key)
     receipt.started_at = receipt.result = None
     return _start(tx, turn_id, key, *claim)
 

@@ -8,14 +8,12 @@ import logging
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from sqlalchemy import func, select
-from sqlalchemy.orm import Session
-
 from perdure.errors import SettingsError, Unavailable
 from perdure.settings import Settings
 from perdure.store import log
 from perdure.store.database import Database
-from perdure.store.feed import CHANNEL, Feed
+from perdure.store.feed import NOTIFY, Feed
+from perdure.store.rows import Rows
 from perdure.store.transaction import Salvage, Transaction
 from perdure.store.writer import Writer
 from perdure.types.payloads import TurnInput
@@ -58,8 +56,8 @@ class Store:
         """Run `fn` on one snapshot."""
 
         def work() -> _T:
-            with Session(self.database.reader) as db:
-                return fn(Transaction(db, self._settings, self._salvage, locks=False), *args, **kwargs)
+            with self.database.reader.begin() as connection:
+                return fn(Transaction(Rows(connection), self._settings, self._salvage, locks=False), *args, **kwargs)
 
         return await self.database.run(work, writes=False)
 
@@ -67,12 +65,13 @@ class Store:
         """Run `fn` in one transaction, then tell readers and workflows what it changed."""
 
         def work() -> tuple[Transaction, _T]:
-            with Session(self.database.writer, expire_on_commit=False) as db, db.begin():
-                tx = Transaction(db, self._settings, self._salvage, locks=self.database.is_postgres)
+            with self.database.writer.begin() as connection:
+                tx = Transaction(Rows(connection), self._settings, self._salvage, locks=self.database.is_postgres)
                 result = fn(tx, *args, **kwargs)
                 log.flush(tx)
+                tx.db.flush()
                 if tx.appended and self.database.is_postgres:
-                    db.execute(select(func.pg_notify(CHANNEL, self.feed.name)))
+                    tx.db.query(NOTIFY, sender=self.feed.name)
             return tx, result
 
         tx, result = await self.database.run(work, writes=True)

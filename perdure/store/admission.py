@@ -10,6 +10,7 @@ from sqlalchemy import func, select
 
 from perdure.errors import Conflict, QueueFull
 from perdure.store import conversations, line, log, requests, transcript
+from perdure.store.rows import Prepared
 from perdure.store.schema import ConversationRow, RequestRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.text import digest, headline
@@ -20,6 +21,7 @@ from perdure.types.turns import TurnRequest, new_id
 
 CHECK_AFTER = 5
 """Seconds between the sweeper's questions about one turn."""
+_LAST_NUMBER = Prepared(select(func.max(TurnRow.number)))
 
 Planner = Callable[[TurnRequest], Plan]
 
@@ -92,7 +94,7 @@ def retry(
     conversation = conversations.row(tx, old.conversation_id)
     saved = old.saved_revision is not None
     later = select(TurnRow.id).where(TurnRow.conversation_id == conversation.id, TurnRow.retry_of == turn_id)
-    if tx.db.scalar(later) or (
+    if tx.db.value(later) or (
         saved and (conversation.revision != old.saved_revision or line.live_turns(tx, conversation.id))
     ):
         raise Conflict(f"Conversation {conversation.id!r} has moved on since turn {turn_id!r}. Send it a new message.")
@@ -134,7 +136,7 @@ def add(
     ahead = line.live_turns(tx, conversation_id) if conversation and not request.ephemeral else []
     turn = TurnRow(
         id=request.turn_id or new_id(request.message),
-        number=(tx.db.scalar(select(func.max(TurnRow.number))) or 0) + 1,
+        number=(tx.db.value(_LAST_NUMBER) or 0) + 1,
         conversation_id=conversation_id,
         family=conversation.family if conversation else secrets.token_hex(16),
         title=headline(request.message),

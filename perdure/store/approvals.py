@@ -15,14 +15,14 @@ from perdure.types.turns import Answer, Approval, is_id
 def ask(tx: Transaction, turn_id: str, key: str, signalled: Answer | None) -> bool:
     """Whether the call has its answer. If not, the question is out and the turn waits without its slot."""
     tx.lock_line()
-    turn, receipt = tx.live_turn(turn_id), tx.db.get_one(ReceiptRow, key)
+    turn, receipt = tx.live_turn(turn_id), tx.db.one(ReceiptRow, key)
     if receipt.answer is None and signalled:
         _record(tx, turn, receipt, signalled)
     if receipt.answer is None and not receipt.asked:
         standing = select(ReceiptRow.answer).where(
             ReceiptRow.turn_id == turn_id, ReceiptRow.tool == receipt.tool, ReceiptRow.always
         )
-        receipt.answer = tx.db.scalar(standing.limit(1))
+        receipt.answer = tx.db.value(standing.limit(1))
     if receipt.answer:
         return True
     if turn.status != "waiting":
@@ -35,7 +35,7 @@ def ask(tx: Transaction, turn_id: str, key: str, signalled: Answer | None) -> bo
 def answer(tx: Transaction, turn_id: str, key: str, given: Answer) -> None:
     """Show at once what an `approve` signal will do, even if no worker is there to act on it."""
     tx.lock_line()
-    receipt = tx.db.get_one(ReceiptRow, key)
+    receipt = tx.db.one(ReceiptRow, key)
     if receipt.answer is None:
         _record(tx, tx.live_turn(turn_id), receipt, given)
     _check_agrees(receipt, given)

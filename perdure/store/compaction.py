@@ -63,6 +63,6 @@ def _close(tx: Transaction, attempt: steps.Attempt, usage: Usage) -> tuple[TurnR
     turn = tx.live_turn(attempt.turn_id)
     steps.close_attempt(turn, attempt)
     turn.spend(usage)
-    step = tx.db.get_one(StepRow, (turn.id, attempt.iteration))
+    step = tx.db.one(StepRow, turn.id, attempt.iteration)
     step.failures, step.failing_since = 0, None
     return turn, step

@@ -5,21 +5,24 @@ import time
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import func, select, update
+from sqlalchemy import func, select
 
 from perdure.errors import Conflict, NotFound
 from perdure.store import paging, transcript
+from perdure.store.rows import Prepared
 from perdure.store.schema import ConversationRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.text import digest
 from perdure.types.conversations import Conversation, ConversationSummary
 from perdure.types.turns import Page, is_id, new_id
 
+_LAST_NUMBER = Prepared(select(func.max(ConversationRow.number)))
+
 
 def create(tx: Transaction, id: str, *, family: str | None = None, **columns: Any) -> ConversationRow:
     if tx.db.get(ConversationRow, id):
         raise Conflict(f"There is already a conversation {id!r}. Choose another id.")
-    number = (tx.db.scalar(select(func.max(ConversationRow.number))) or 0) + 1
+    number = (tx.db.value(_LAST_NUMBER) or 0) + 1
     conversation = ConversationRow(id=id, number=number, family=family or secrets.token_hex(16), **columns)
     tx.db.add(conversation)
     return conversation
@@ -48,17 +51,13 @@ def cache_scope(conversation: ConversationRow) -> str:
 
 def commit(tx: Transaction, turn: TurnRow, head: str | None) -> ConversationRow:
     """Move the turn's conversation to `head`, if it is as the turn found it. Otherwise save to a fork."""
-    swap = (
-        update(ConversationRow)
-        .where(ConversationRow.id == turn.conversation_id, ConversationRow.revision == turn.base_revision)
-        .values(
-            head=head, revision=ConversationRow.revision + 1, context_tokens=turn.context_tokens, updated_at=time.time()
-        )
-    )
-    saved = tx.db.scalar(swap.returning(ConversationRow))
-    if saved is None:
-        saved = _fork(tx, row(tx, turn.conversation_id), new_id())
-        saved.head = head
+    saved = row(tx, turn.conversation_id)  # the line's lock makes the comparison and the swap one act
+    if saved.revision == turn.base_revision:
+        saved.revision += 1
+        saved.context_tokens, saved.updated_at = turn.context_tokens, time.time()
+    else:
+        saved = _fork(tx, saved, new_id())
+    saved.head = head
     return saved
 
 
@@ -84,7 +83,7 @@ def get(tx: Transaction, id: str, *, context: bool = False) -> Conversation:
 
 def page(tx: Transaction, source: str | None, limit: int, after: str | None) -> Page[ConversationSummary]:
     query = select(ConversationRow).where(*([ConversationRow.source == source] if source else []))
-    rows, next = paging.fetch(tx, query, ConversationRow.number, limit, after)
+    rows, next = paging.fetch(tx, ConversationRow, query, ConversationRow.number, limit, after)
     return Page(items=[_summary(each) for each in rows], next=next)
 
 

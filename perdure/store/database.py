@@ -101,13 +101,15 @@ class Database:
 
     @contextmanager
     def _translating(self) -> Iterator[None]:
+        driver = self.writer.dialect.loaded_dbapi
         try:
             yield
-        except exc.DBAPIError as error:
-            away = isinstance(error, exc.OperationalError | exc.InterfaceError) or error.connection_invalidated
-            if not away and type(error) is not exc.DatabaseError:  # the bare class is SQLite's for a damaged file
+        except (exc.DBAPIError, driver.Error) as error:
+            cause = error.orig if isinstance(error, exc.DBAPIError) else error
+            away = isinstance(cause, driver.OperationalError | driver.InterfaceError)
+            if not away and type(cause) is not driver.DatabaseError:  # the bare class is SQLite's for a damaged file
                 raise
-            reason = redact(headline(str(error.orig), 300), self._secrets)
+            reason = redact(headline(str(cause), 300), self._secrets)
             where = self.url.set(query={}).render_as_string(hide_password=True)
             raise Unavailable(f"Cannot use the store at {where}: {reason}. `perdure doctor` checks it.") from None
 
@@ -124,7 +126,7 @@ def _parse(settings: Settings) -> URL:
 
 
 def _sqlite(url: URL, *, writes: bool) -> Engine:
-    engine = create_engine(url, connect_args={"timeout": PATIENCE}, hide_parameters=True)
+    engine = create_engine(url, paramstyle="named", connect_args={"timeout": PATIENCE}, hide_parameters=True)
 
     @event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: Any) -> None:
@@ -134,7 +136,7 @@ def _sqlite(url: URL, *, writes: bool) -> Engine:
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:
-        connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+        connection.connection.cursor().execute("BEGIN IMMEDIATE" if writes else "BEGIN")
 
     return engine
 

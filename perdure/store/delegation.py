@@ -14,7 +14,7 @@ from perdure.types.turns import new_id
 def delegate(tx: Transaction, turn_id: str, key: str) -> CallResult | Child:
     """The call's result if it has one. Otherwise the child that will give it one, accepted on the first asking."""
     tx.lock_line()
-    parent, receipt = tx.live_turn(turn_id), tx.db.get_one(ReceiptRow, key)
+    parent, receipt = tx.live_turn(turn_id), tx.db.one(ReceiptRow, key)
     if result := receipts.decided(tx, parent, receipt):
         return result
     task = json.loads(receipt.arguments)["task"]
@@ -30,7 +30,7 @@ def delegate(tx: Transaction, turn_id: str, key: str) -> CallResult | Child:
 
 def report(tx: Transaction, child: TurnRow) -> None:
     """Give the parent an ended child's answer and usage."""
-    parent, receipt = tx.turn(child.parent_id or ""), tx.db.get_one(ReceiptRow, child.id.removeprefix(child_of("")))
+    parent, receipt = tx.turn(child.parent_id or ""), tx.db.one(ReceiptRow, child.id.removeprefix(child_of("")))
     parent.spend(child.usage)
     if child.end_reason == "completed":
         result = ToolResult(

@@ -32,7 +32,7 @@ class Traces(NamedTuple):
 def traces(tx: Transaction, conversation_id: str) -> Traces:
     ids = [turn.id for turn in _turns(tx, conversation_id)]
     return Traces(
-        ids, [key for id in ids for key in tx.db.scalars(select(ReceiptRow.key).where(ReceiptRow.turn_id == id))]
+        ids, [key for id in ids for key in tx.db.column(select(ReceiptRow.key).where(ReceiptRow.turn_id == id))]
     )
 
 
@@ -47,7 +47,7 @@ def delete_conversation(tx: Transaction, conversation_id: str) -> None:
         for table in (EventRow, ReceiptRow, RequestRow, SteerRow, StepRow):
             tx.db.execute(delete(table).where(table.turn_id == turn.id))
         tx.db.execute(delete(LabelRow).where(LabelRow.number == turn.number))
-        tx.db.delete(turn)
+        tx.db.execute(delete(TurnRow).where(TurnRow.id == turn.id))
     for family in families:
         _collect(tx, family)
 
@@ -56,7 +56,7 @@ def prune(tx: Transaction, limit: int) -> int:
     """Cut the logs of up to `limit` old turns down to their answer and ending, and drop their receipts."""
     tx.lock_line()
     old = select(TurnRow).where(TurnRow.prunable_since < time.time() - tx.settings.event_retention).limit(limit)
-    turns = tx.db.scalars(old).all()
+    turns = tx.db.all(TurnRow, old)
     for turn in turns:
         turn.prunable_since = None
         middle = EventRow.id.between(2, turn.ending_from - 1)
@@ -78,7 +78,7 @@ def _turns(tx: Transaction, conversation_id: str) -> list[TurnRow]:
     found: dict[str, TurnRow] = {}
     ids = [conversation_id]
     for id in ids:
-        for turn in tx.db.scalars(select(TurnRow).where(TurnRow.conversation_id == id)).all():
+        for turn in tx.db.all(TurnRow, select(TurnRow).where(TurnRow.conversation_id == id)):
             if turn.end_reason is None:
                 raise Conflict(f"Turn {turn.id!r} is still {turn.status}. Stop it first: perdure turns stop")
             found[turn.id] = turn
@@ -86,7 +86,7 @@ def _turns(tx: Transaction, conversation_id: str) -> list[TurnRow]:
                 delegated = select(TurnRow.conversation_id).where(
                     TurnRow.root_id == (turn.root_id or turn.id), TurnRow.parent_id == turn.id
                 )
-                ids += tx.db.scalars(delegated)
+                ids += tx.db.column(delegated)
     return list(found.values())
 
 
@@ -97,4 +97,4 @@ def _collect(tx: Transaction, family: str) -> None:
         .join(TurnRow, (TurnRow.id == StepRow.turn_id) & (TurnRow.iteration == StepRow.iteration))
         .where(TurnRow.place.in_(line.LIVE), TurnRow.family == family)
     )
-    transcript.collect(tx, family, [*tx.db.scalars(saved), *tx.db.scalars(in_use)])
+    transcript.collect(tx, family, [*tx.db.column(saved), *tx.db.column(in_use)])

@@ -55,7 +55,7 @@ def _save(tx: Transaction, turn: TurnRow, completed: bool) -> ConversationRow | 
     stopped_in_line = turn.started_at is None and not turn.has_steers
     if stopped_in_line or (turn.only_compacts and not completed):
         return None
-    step = tx.db.get_one(StepRow, (turn.id, turn.iteration))
+    step = tx.db.one(StepRow, turn.id, turn.iteration)
     _, streamed = steps.interrupt(tx, turn)
     partial = [Message(role="assistant", content=streamed)] if streamed.strip() else []
     messages = [*steps.settle(tx, turn, step), *partial, *steering.take(tx, turn)]
@@ -72,7 +72,7 @@ def _answer(tx: Transaction, turn: TurnRow) -> str:
     """The last reply, after those that it continues."""
     parts: list[str] = []
     for iteration in range(turn.iteration, -1, -1):
-        step = tx.db.get_one(StepRow, (turn.id, iteration))
+        step = tx.db.one(StepRow, turn.id, iteration)
         if parts and not Reply.model_validate_json(step.reply or "").cut_off:
             break
         parts.append(Message.model_validate_json(step.message or "").content)

@@ -7,12 +7,16 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mappi
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+from sqlalchemy import bindparam, func, select
+
 from perdure.errors import NotFound, Unavailable
 from perdure.store.database import PATIENCE, Database
 from perdure.store.log import PAGE, News
+from perdure.store.rows import Prepared
 from perdure.types.events import Event
 
 CHANNEL = "perdure"
+NOTIFY = Prepared(select(func.pg_notify(CHANNEL, bindparam("sender"))))
 POLL = 0.04
 """Seconds between looks at what other processes wrote. On PostgreSQL a look also needs a notification, or RECHECK."""
 RECHECK = 1.0

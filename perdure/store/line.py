@@ -2,9 +2,10 @@
 
 import time
 
-from sqlalchemy import func, select
+from sqlalchemy import Integer, bindparam, func, select
 
 from perdure.store import log, requests, transcript
+from perdure.store.rows import Prepared
 from perdure.store.schema import ConversationRow, Place, StepRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.types.events import custom
@@ -14,6 +15,15 @@ from perdure.types.turns import Status
 
 PENDING: tuple[Place, ...] = ("behind", "ready")
 LIVE: tuple[Place, ...] = (*PENDING, "returning", "running", "aside", "child")
+
+_at_place = TurnRow.place == bindparam("place")
+_COUNT = Prepared(select(func.count()).where(_at_place))
+_FRONT = Prepared(select(TurnRow).where(_at_place).order_by(TurnRow.number).limit(bindparam("free", type_=Integer)))
+_LIVE_TURNS = Prepared(
+    select(TurnRow)
+    .where(TurnRow.conversation_id == bindparam("id"), TurnRow.end_reason.is_(None), ~TurnRow.ephemeral)
+    .order_by(TurnRow.number)
+)
 
 
 def claim(tx: Transaction, turn_id: str) -> bool:
@@ -86,9 +96,7 @@ def grant(tx: Transaction) -> None:
     for place in ("returning", "ready"):
         if free <= 0:
             return
-        for turn in tx.db.scalars(
-            select(TurnRow).where(TurnRow.place == place).order_by(TurnRow.number).limit(free)
-        ).all():
+        for turn in tx.db.all(TurnRow, _FRONT, place=place, free=free):
             turn.place = "running"
             tx.to_wake.update(member.id for member in (turn, *tx.descendants(turn)) if member.status == "queued")
             free -= 1
@@ -111,9 +119,9 @@ def leave(tx: Transaction, turn: TurnRow, conversation_id: str) -> None:
     held = turn.place != "behind" and not turn.ephemeral
     turn.place = None
     if held and (behind := live_turns(tx, conversation_id)):
-        conversation = tx.db.get_one(ConversationRow, conversation_id)
+        conversation = tx.db.one(ConversationRow, conversation_id)
         if conversation.continued_in:
-            conversation = tx.db.get_one(ConversationRow, conversation.continued_in)
+            conversation = tx.db.one(ConversationRow, conversation.continued_in)
             for each in behind:
                 each.conversation_id, each.family = conversation.id, conversation.family
         take_conversation(tx, behind[0], conversation, requests.body(tx, behind[0].id).message)
@@ -125,16 +133,13 @@ def leave(tx: Transaction, turn: TurnRow, conversation_id: str) -> None:
 
 def live_turns(tx: Transaction, conversation_id: str) -> list[TurnRow]:
     """The turn that holds the conversation, and those behind it, in order."""
-    query = select(TurnRow).where(
-        TurnRow.conversation_id == conversation_id, TurnRow.end_reason.is_(None), ~TurnRow.ephemeral
-    )
-    return list(tx.db.scalars(query.order_by(TurnRow.number)))
+    return tx.db.all(TurnRow, _LIVE_TURNS, id=conversation_id)
 
 
 def count(tx: Transaction, *places: Place) -> int:
-    return tx.db.scalar(select(func.count()).select_from(TurnRow).where(TurnRow.place.in_(places))) or 0
+    return sum(tx.db.value(_COUNT, place=place) for place in places)
 
 
 def oldest_wait(tx: Transaction) -> float:
-    oldest = tx.db.scalar(select(func.min(TurnRow.created_at)).where(TurnRow.place.in_(PENDING)))
+    oldest = tx.db.value(select(func.min(TurnRow.created_at)).where(TurnRow.place.in_(PENDING)))
     return time.time() - oldest if oldest else 0

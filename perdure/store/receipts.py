@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
 from perdure.store import line, log, requests, workers
+from perdure.store.rows import Prepared
 from perdure.store.schema import ReceiptRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.text import cut
@@ -30,6 +31,12 @@ UNKNOWN = (
 Recovery = Literal["repeat", "reattach", "none"]
 """What a later attempt can do about a call that had started."""
 
+_OF_STEP = Prepared(
+    select(ReceiptRow)
+    .where(ReceiptRow.turn_id == bindparam("turn"), ReceiptRow.iteration == bindparam("iteration"))
+    .order_by(ReceiptRow.position)
+)
+
 
 @dataclass(frozen=True)
 class Permit:
@@ -45,7 +52,7 @@ def start(
     tx: Transaction, turn_id: str, key: str, worker: str, attempt: str, recovery: Recovery
 ) -> CallResult | Permit | None:
     """The call's result if it has one or must not run, None while a live worker runs it, or else leave to run it."""
-    turn, receipt = tx.live_turn(turn_id), tx.db.get_one(ReceiptRow, key)
+    turn, receipt = tx.live_turn(turn_id), tx.db.one(ReceiptRow, key)
     plan = requests.plan(tx, turn_id)
     if result := decided(tx, turn, receipt):
         return result
@@ -64,7 +71,7 @@ def start(
 
 
 def finish(tx: Transaction, turn_id: str, key: str, result: ToolResult, progress: Sequence[Event]) -> CallResult:
-    turn, receipt = tx.live_turn(turn_id), tx.db.get_one(ReceiptRow, key)
+    turn, receipt = tx.live_turn(turn_id), tx.db.one(ReceiptRow, key)
     if receipt.result is None:
         log.append(tx, turn, *progress)
     return record(tx, turn, receipt, result)
@@ -73,7 +80,7 @@ def finish(tx: Transaction, turn_id: str, key: str, result: ToolResult, progress
 def let_go(tx: Transaction, turn_id: str, key: str, retrying: Event | None = None) -> None:
     """This worker is no longer on the call, so the next attempt need not wait for it to be found dead."""
     turn = tx.live_turn(turn_id)
-    tx.db.get_one(ReceiptRow, key).worker = None
+    tx.db.one(ReceiptRow, key).worker = None
     if retrying:
         log.append(tx, turn, retrying)
 
@@ -81,7 +88,7 @@ def let_go(tx: Transaction, turn_id: str, key: str, retrying: Event | None = Non
 def nap(tx: Transaction, turn_id: str, key: str) -> CallResult | float:
     """The result of a `sleep` that is over, or the seconds that are left of it."""
     tx.lock_line()
-    turn, receipt = tx.live_turn(turn_id), tx.db.get_one(ReceiptRow, key)
+    turn, receipt = tx.live_turn(turn_id), tx.db.one(ReceiptRow, key)
     if result := decided(tx, turn, receipt):
         return result
     slept = time.time() - mark_started(tx, turn, receipt)
@@ -139,8 +146,7 @@ def settle(tx: Transaction, turn: TurnRow, receipt: ReceiptRow) -> Message:
 
 def of_step(tx: Transaction, turn: TurnRow) -> list[ReceiptRow]:
     """The receipts of the turn's newest step, in call order."""
-    query = select(ReceiptRow).where(ReceiptRow.turn_id == turn.id, ReceiptRow.iteration == turn.iteration)
-    return list(tx.db.scalars(query.order_by(ReceiptRow.position)))
+    return tx.db.all(ReceiptRow, _OF_STEP, turn=turn.id, iteration=turn.iteration)
 
 
 def preview(receipt: ReceiptRow) -> CallResult:

@@ -151,7 +151,7 @@ class RequestRow(Row, kw_only=True):
     digest: Mapped[str]
     caller_metadata: Mapped[str]
     plan: Mapped[str | None] = _optional()
-    body: Mapped[str] = mapped_column(deferred=True)
+    body: Mapped[str]
 
 
 class LabelRow(Row, kw_only=True):

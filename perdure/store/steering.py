@@ -13,9 +13,9 @@ def send(tx: Transaction, turn_id: str, id: str, text: str, *, bounded: bool) ->
     """Give a message to the turn, or make it the next turn if this one cannot take it. Returns the turn that has it."""
     tx.lock_line()
     turn = tx.turn(turn_id)
-    if tx.db.get(SteerRow, (turn_id, id)):
+    if tx.db.get(SteerRow, turn_id, id):
         return turn_id
-    number = tx.db.scalar(select(func.count()).where(SteerRow.turn_id == turn_id)) or 0
+    number = tx.db.value(select(func.count()).where(SteerRow.turn_id == turn_id)) or 0
     if turn.end_reason or turn.place == "behind" or turn.only_compacts:
         tx.db.add(SteerRow(turn_id=turn_id, id=id, number=number, seen=True, text=""))
         return follow_up(tx, turn, text, bounded=bounded)
@@ -38,9 +38,9 @@ def drain(tx: Transaction, turn: TurnRow) -> list[str]:
     if not turn.has_steers:
         return []
     turn.has_steers = False
-    unseen = tx.db.scalars(
-        select(SteerRow).where(SteerRow.turn_id == turn.id, ~SteerRow.seen).order_by(SteerRow.number)
-    ).all()
+    unseen = tx.db.all(
+        SteerRow, select(SteerRow).where(SteerRow.turn_id == turn.id, ~SteerRow.seen).order_by(SteerRow.number)
+    )
     for steer in unseen:
         steer.seen = True
     return [steer.text for steer in unseen]

@@ -66,8 +66,8 @@ def open_attempt(tx: Transaction, turn_id: str, call: ModelCall) -> Reply | Atte
 def reach(tx: Transaction, turn: TurnRow, call: ModelCall) -> StepRow:
     """The row of this step. The first time, the last step's reply and results join the transcript."""
     if call.iteration <= turn.iteration:
-        return tx.db.get_one(StepRow, (turn.id, call.iteration))
-    last = tx.db.get_one(StepRow, (turn.id, turn.iteration))
+        return tx.db.one(StepRow, turn.id, call.iteration)
+    last = tx.db.one(StepRow, turn.id, turn.iteration)
     note = [Message(role="user", content=call.note)] if call.note else []
     head = transcript.append(tx, turn.family, last.head, [*settle(tx, turn, last), *note])
     step = StepRow(turn_id=turn.id, iteration=call.iteration, head=head)
@@ -77,30 +77,29 @@ def reach(tx: Transaction, turn: TurnRow, call: ModelCall) -> StepRow:
 
 
 def begin_attempt(tx: Transaction, turn: TurnRow, step: StepRow) -> Attempt:
-    with tx.db.no_autoflush:
-        withdraw(tx, turn)
-        turn.attempt, turn.attempt_from = secrets.token_hex(12), turn.last_event
-        turn.next_retry_at = None
-        if turn.status == "queued":
-            turn.status = "running"
-        conversation = None if turn.ephemeral else tx.db.get(ConversationRow, turn.conversation_id)
-        return Attempt(
-            turn_id=turn.id,
-            iteration=step.iteration,
-            message_id=turn.attempt,
-            plan=requests.plan(tx, turn.id),
-            conversation_id=turn.conversation_id,
-            cache_scope=conversations.cache_scope(conversation) if conversation else turn.conversation_id,
-            head=step.head,
-            failures=step.failures,
-            failing_since=step.failing_since,
-        )
+    withdraw(tx, turn)
+    turn.attempt, turn.attempt_from = secrets.token_hex(12), turn.last_event
+    turn.next_retry_at = None
+    if turn.status == "queued":
+        turn.status = "running"
+    conversation = None if turn.ephemeral else tx.db.get(ConversationRow, turn.conversation_id)
+    return Attempt(
+        turn_id=turn.id,
+        iteration=step.iteration,
+        message_id=turn.attempt,
+        plan=requests.plan(tx, turn.id),
+        conversation_id=turn.conversation_id,
+        cache_scope=conversations.cache_scope(conversation) if conversation else turn.conversation_id,
+        head=step.head,
+        failures=step.failures,
+        failing_since=step.failing_since,
+    )
 
 
 def record_reply(tx: Transaction, attempt: Attempt, answered: Answered, frames: Sequence[Event]) -> Reply:
     """Store the reply, with the last of its frames and a receipt for each call that it asks for."""
     turn = tx.live_turn(attempt.turn_id)
-    step = tx.db.get_one(StepRow, (turn.id, attempt.iteration))
+    step = tx.db.one(StepRow, turn.id, attempt.iteration)
     if step.reply:
         return Reply.model_validate_json(step.reply)
     close_attempt(turn, attempt)
@@ -124,7 +123,7 @@ def record_failure(tx: Transaction, attempt: Attempt, reason: str, delay: float 
     if turn.attempt != attempt.message_id:
         return
     withdraw(tx, turn)
-    step = tx.db.get_one(StepRow, (turn.id, attempt.iteration))
+    step = tx.db.one(StepRow, turn.id, attempt.iteration)
     if delay is None:
         step.failures, step.failing_since = 0, None
         return

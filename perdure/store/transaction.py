@@ -1,14 +1,14 @@
-"""What each function of the store works with: a session, the two locks, and what to do after the commit."""
+"""What each function of the store works with: its rows, the two locks, and what to do after the commit."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from sqlalchemy import func, select
-from sqlalchemy.orm import Session
 
 from perdure.errors import Conflict, NotFound
 from perdure.settings import Settings
+from perdure.store.rows import Prepared, Rows
 from perdure.store.schema import TurnRow
 from perdure.types.events import Event
 from perdure.types.messages import ToolResult
@@ -16,6 +16,8 @@ from perdure.types.payloads import TurnInput
 from perdure.types.turns import is_id
 
 LINE_LOCK = 0x70657264  # "perd": the key of our PostgreSQL advisory lock
+_LOCK_LINE = Prepared(select(func.pg_advisory_xact_lock(LINE_LOCK)))
+_SHARE_LINE = Prepared(select(func.pg_advisory_xact_lock_shared(LINE_LOCK)))
 
 Salvage = Callable[[Settings, str], ToolResult | None]
 """Finds what a detached command has left on this machine, by its call's key."""
@@ -33,7 +35,7 @@ class Transaction:
     the line's lock alone. Take one or the other first, and no two transactions can deadlock.
     """
 
-    db: Session
+    db: Rows
     settings: Settings
     salvage: Salvage
     locks: bool
@@ -43,16 +45,16 @@ class Transaction:
 
     def lock_line(self) -> None:
         if self.locks:
-            self.db.execute(select(func.pg_advisory_xact_lock(LINE_LOCK)))
+            self.db.query(_LOCK_LINE)
             self.locks = False
 
     def share_line(self) -> None:
         if self.locks:
-            self.db.execute(select(func.pg_advisory_xact_lock_shared(LINE_LOCK)))
+            self.db.query(_SHARE_LINE)
 
     def turn(self, turn_id: str) -> TurnRow:
         self.share_line()
-        turn = self.db.get(TurnRow, turn_id, with_for_update=self.locks or None) if is_id(turn_id) else None
+        turn = self.db.get(TurnRow, turn_id, lock=self.locks) if is_id(turn_id) else None
         if turn is None:
             raise NotFound(f"There is no turn {turn_id[:200]!r}. `perdure turns list` shows the turns.")
         return turn
@@ -72,7 +74,7 @@ class Transaction:
             return []
         family = select(TurnRow).where(TurnRow.root_id == (turn.root_id or turn.id), TurnRow.end_reason.is_(None))
         found = {turn.id: turn}
-        for member in self.db.scalars(family.order_by(TurnRow.number)):
+        for member in self.db.all(TurnRow, family.order_by(TurnRow.number)):
             if member.parent_id in found:
                 found[member.id] = member
         return list(found.values())[1:]

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import NamedTuple
 
-from sqlalchemy import Row as Record
 from sqlalchemy import bindparam, delete, literal, select
 from sqlalchemy.dialects import postgresql, sqlite
 
+from perdure.store.rows import Prepared
 from perdure.store.schema import MessageRow, Row
 from perdure.store.transaction import Transaction
 from perdure.text import digest
@@ -15,8 +15,8 @@ from perdure.types.messages import Message
 
 _messages = Row.metadata.tables["messages"]
 _INSERT = {
-    "sqlite": sqlite.insert(_messages).on_conflict_do_nothing(),
-    "postgresql": postgresql.insert(_messages).on_conflict_do_nothing(),
+    "sqlite": Prepared(sqlite.insert(_messages).on_conflict_do_nothing()),
+    "postgresql": Prepared(postgresql.insert(_messages).on_conflict_do_nothing()),
 }
 _newest = select(_messages, literal(0).label("depth")).where(_messages.c.hash == bindparam("head")).cte(recursive=True)
 _chain = _newest.union_all(
@@ -24,7 +24,15 @@ _chain = _newest.union_all(
         _messages.c.hash == _newest.c.parent, _newest.c.hash != bindparam("since")
     )
 )
-_CHAIN = select(_chain).order_by(_chain.c.depth.desc())
+_CHAIN = Prepared(select(*_chain.c["hash", "replaces", "copies", "body"]).order_by(_chain.c.depth.desc()))
+_DELETE = Prepared(delete(_messages).where(_messages.c.hash == bindparam("doomed")))
+
+
+class _Link(NamedTuple):
+    hash: str
+    replaces: str | None
+    copies: int
+    body: str
 
 
 def append(
@@ -40,9 +48,7 @@ def append(
             {"hash": head, "family": family, "parent": parent, "replaces": replaces, "copies": copies, "body": body}
         )
         replaces = None
-    if rows:
-        connection = tx.db.connection()
-        connection.execute(_INSERT[connection.dialect.name], rows)
+    tx.db.execute_many(_INSERT[tx.db.dialect.name], rows)
     return head
 
 
@@ -68,24 +74,22 @@ def history(tx: Transaction, head: str | None) -> list[Message]:
 
 
 def message(tx: Transaction, hash: str) -> Message:
-    return Message.model_validate_json(tx.db.get_one(MessageRow, hash).body)
+    return Message.model_validate_json(tx.db.one(MessageRow, hash).body)
 
 
 def collect(tx: Transaction, family: str, heads: Iterable[str | None]) -> None:
     """Delete the family's messages that none of `heads` leads to."""
     query = select(MessageRow.hash, MessageRow.parent, MessageRow.replaces).where(MessageRow.family == family)
-    unreached = {hash: parent or replaces for hash, parent, replaces in tx.db.execute(query)}
+    unreached = {hash: parent or replaces for hash, parent, replaces in tx.db.query(query)}
     for head in heads:
         while head and head in unreached:
             head = unreached.pop(head)
-    if unreached:
-        doomed = delete(_messages).where(_messages.c.hash == bindparam("doomed"))
-        tx.db.connection().execute(doomed, [{"doomed": hash} for hash in unreached])
+    tx.db.execute_many(_DELETE, [{"doomed": hash} for hash in unreached])
 
 
-def _walk(tx: Transaction, head: str | None, since: str | None = None) -> Sequence[Record[Any]]:
-    return tx.db.connection().execute(_CHAIN, {"head": head, "since": since or ""}).all() if head else []
+def _walk(tx: Transaction, head: str | None, since: str | None = None) -> list[_Link]:
+    return [_Link(*each) for each in tx.db.query(_CHAIN, head=head, since=since or "")] if head else []
 
 
-def _parse(rows: Sequence[Record[Any]]) -> list[Message]:
+def _parse(rows: Sequence[_Link]) -> list[Message]:
     return [Message.model_validate_json(row.body) for row in rows]

@@ -1,6 +1,5 @@
 """Turns as callers see them. It all comes from the store, so looking needs no worker."""
 
-import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
@@ -8,7 +7,7 @@ from sqlalchemy import ColumnElement, func, or_, select
 from sqlalchemy.orm import aliased
 
 from perdure.store import approvals, line, paging, receipts, requests, workers
-from perdure.store.schema import LabelRow, RequestRow, StepRow, TurnRow
+from perdure.store.schema import LabelRow, StepRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.types.payloads import Reply, checkpoint
 from perdure.types.turns import Checkpoint, Page, ServiceStatus, Status, Turn, TurnFilter
@@ -35,7 +34,7 @@ def view(tx: Transaction, turn: TurnRow) -> Turn:
         pause_reason=shown.pause_reason,
         answer=turn.answer,
         error=shown.error,
-        metadata=json.loads(tx.db.get_one(RequestRow, turn.id).caller_metadata),
+        metadata=requests.metadata_of(tx, turn.id),
         created_at=datetime.fromtimestamp(turn.created_at, UTC),
         ended_at=_time(turn.ended_at),
         next_retry_at=_time(shown.next_retry_at),
@@ -68,7 +67,7 @@ def page(tx: Transaction, wanted: TurnFilter, limit: int, after: str | None) -> 
         query = query.where(
             or_(TurnRow.end_reason == wanted.reason, TurnRow.pause_reason == wanted.reason, TurnRow.id.in_(paused))
         )
-    rows, next = paging.fetch(tx, query, number, limit, after)
+    rows, next = paging.fetch(tx, TurnRow, query, number, limit, after)
     views = (view(tx, each) for each in rows)
     return Page(items=[each for each in views if not statuses or each.status in statuses], next=next)
 
@@ -82,7 +81,7 @@ def pauses(tx: Transaction, turn_id: str) -> dict[str, int]:
 def tally(tx: Transaction) -> dict[tuple[Status, str], int]:
     """How many turns there are of each status and reason."""
     reason = func.coalesce(TurnRow.end_reason, TurnRow.pause_reason)
-    counts = tx.db.execute(select(TurnRow.status, reason, func.count()).group_by(TurnRow.status, reason))
+    counts = tx.db.query(select(TurnRow.status, reason, func.count()).group_by(TurnRow.status, reason))
     return {(status, reason or ""): count for status, reason, count in counts}
 
 
@@ -109,7 +108,7 @@ def _in_or_above(statuses: Sequence[Status]) -> ColumnElement[bool]:
 
 
 def _checkpoint(tx: Transaction, turn: TurnRow) -> Checkpoint:
-    step = tx.db.get(StepRow, (turn.id, turn.iteration))
+    step = tx.db.get(StepRow, turn.id, turn.iteration)
     if step is None or step.reply is None:
         return checkpoint(turn.iteration, None, {})
     results = {receipt.key: receipts.preview(receipt) for receipt in receipts.of_step(tx, turn) if receipt.result}

@@ -25,12 +25,12 @@ def suspects(tx: Transaction, namespace_id: str, limit: int) -> list[Suspect]:
     tx.lock_line()
     line.grant(tx)
     ours = TurnRow.namespace_id == namespace_id
-    granted = select(TurnRow).where(ours, TurnRow.place.in_(("running", "child")))
-    for turn in tx.db.scalars(granted).all():
-        if turn.status == "queued" and tx.root(turn).place == "running":
+    granted = select(TurnRow).where(ours, TurnRow.place.in_(("running", "child")), TurnRow.status == "queued")
+    for turn in tx.db.all(TurnRow, granted):
+        if tx.root(turn).place == "running":
             tx.to_wake.add(turn.id)
     due = select(TurnRow).where(ours, TurnRow.check_at < time.time()).order_by(TurnRow.check_at).limit(limit)
-    turns = tx.db.scalars(due).all()
+    turns = tx.db.all(TurnRow, due)
     for turn in turns:
         turn.check_at = time.time() + CHECK_AFTER
     return [Suspect(turn.id, turn.started_at is not None, turn.parent_id is not None) for turn in turns]
@@ -52,4 +52,4 @@ def unattended(tx: Transaction, namespace_id: str, task_queue: str) -> list[str]
         TurnRow.task_queue == task_queue,
         TurnRow.place != "child",
     )
-    return list(tx.db.scalars(query.order_by(TurnRow.number)))
+    return tx.db.column(query.order_by(TurnRow.number))

@@ -12,7 +12,10 @@ DEAD_AFTER = 6
 
 
 def beat(tx: Transaction, id: str, task_queue: str, *, draining: bool) -> None:
-    tx.db.merge(WorkerRow(id=id, task_queue=task_queue, draining=draining, seen_at=time.time()))
+    if worker := tx.db.get(WorkerRow, id):
+        worker.draining, worker.seen_at = draining, time.time()
+    else:
+        tx.db.add(WorkerRow(id=id, task_queue=task_queue, draining=draining, seen_at=time.time()))
 
 
 def leave(tx: Transaction, id: str) -> None:
@@ -27,4 +30,4 @@ def is_alive(tx: Transaction, id: str) -> bool:
 def count(tx: Transaction, task_queue: str) -> int:
     """The workers that take work from this queue."""
     taking = (WorkerRow.task_queue == task_queue, ~WorkerRow.draining, WorkerRow.seen_at > time.time() - DEAD_AFTER)
-    return tx.db.scalar(select(func.count()).select_from(WorkerRow).where(*taking)) or 0
+    return tx.db.value(select(func.count()).select_from(WorkerRow).where(*taking)) or 0
