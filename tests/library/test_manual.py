@@ -1,0 +1,92 @@
+"""What the manual shows works, and what it names exists."""
+
+import asyncio
+import re
+import subprocess
+import sys
+import sysconfig
+import venv
+from contextlib import nullcontext
+
+import pytest
+
+from perdure import Settings
+from perdure.tools import Toolbox
+from tests.project import OFFLINE, PIP, ROOT
+from tests.scripted_model import say
+
+BLOCKS = {
+    f"{page.stem.lower()}_{number}": code
+    for page in (ROOT / "README.md", ROOT / "docs/library.md")
+    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL), 1)
+}
+
+MISTAKES = """\
+import perdure
+
+
+@perdure.tool(read_only=True)
+def double(number: int) -> int:
+    return 2 * number
+
+
+async def main(client: perdure.Client) -> str:
+    double("two")
+    return (await client.start("Go.")).answer
+"""
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+async def test_a_python_block_runs(name, project, model):
+    code, script = BLOCKS[name], project.folder / f"{name}.py"
+    script.write_text(code)
+    model.respond = lambda request: say("Done.")
+    only_connects = "Client()" in code
+
+    async with project.client() if only_connects else nullcontext():
+        where = {"cwd": project.folder, "env": project.environment(), "stdin": subprocess.DEVNULL}
+        done = await asyncio.to_thread(
+            subprocess.run, [sys.executable, script], capture_output=True, text=True, timeout=120, **where
+        )
+
+    assert done.returncode == 0, done.stderr
+    if "asyncio.run" in code:
+        assert "Done." in done.stdout
+    else:
+        assert Toolbox(project.settings(tools=[str(script)])).names()
+
+
+def test_a_users_scripts_pass_strict_mypy_against_the_wheel_which_also_finds_their_mistakes(wheel, tmp_path):
+    venv.create(tmp_path / "venv", symlinks=True)
+    (site,) = tmp_path.glob("venv/lib/*/site-packages")
+    subprocess.run([*PIP, "install", *OFFLINE, "--no-compile", "--target", site, wheel], check=True)
+    # This lends the dependencies, but not the checkout: the `.pth` files in a lent folder are not read.
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    scripts = {path.stem: path.read_text() for path in (ROOT / "examples").glob("*.py")}
+    scripts |= {"library_1": BLOCKS["library_1"], "mistakes": MISTAKES}
+    for name, code in scripts.items():
+        (tmp_path / f"{name}.py").write_text(code)
+
+    mypy = [sys.executable, "-m", "mypy", "--strict", "--python-executable=venv/bin/python", "--cache-dir=/dev/null"]
+    done = subprocess.run([*mypy, *(f"{name}.py" for name in scripts)], cwd=tmp_path, capture_output=True, text=True)
+
+    errors = re.findall(r"^(\S+): error: .*\[(.*)\]$", done.stdout, re.MULTILINE)
+    assert errors == [("mistakes.py:10", "arg-type"), ("mistakes.py:11", "return-value")], done.stdout + done.stderr
+
+
+def test_the_table_of_settings_is_what_the_code_has():
+    def row(name, field):
+        default = None if field.default_factory or name == "system_prompt" else field.default
+        shown = "" if default in (None, [], {}) else f"`{str(default).lower() if default is False else default}`"
+        return f"| `{name}` | {shown} | {field.description} |"
+
+    table = (ROOT / "docs/settings.md").read_text().partition("## Every setting")[2].split("\n")
+
+    assert [line for line in table if line.startswith("| `")] == [row(*each) for each in Settings.model_fields.items()]
+
+
+def test_each_test_that_guards_an_invariant_exists():
+    named = re.findall(r"`(\S+\.py)::(\w+)`", (ROOT / "docs/architecture.md").read_text())
+
+    assert len(named) >= 10
+    assert [test for path, test in named if f"def {test}(" not in (ROOT / "tests" / path).read_text()] == []
