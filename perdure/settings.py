@@ -7,7 +7,6 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import unquote, urlsplit
@@ -202,16 +201,23 @@ class Settings(BaseModel):
         """False if Temporal is embedded."""
         return bool(self.temporal_address) or self.uses_temporal_profile
 
-    @cached_property
+    @property
     def secrets(self) -> list[str]:
         """Values to keep out of histories, logs and events. Short ones are placeholders such as `none`."""
         named = [*self.headers.items(), *self.temporal_env.items()]
         values = [
-            *(self.api_key, self.token, os.environ.get("OPENAI_API_KEY")),
+            *(self.api_key, self.token, self._made_token(), os.environ.get("OPENAI_API_KEY")),
             *(unquote(urlsplit(url).password or "") for url in (self.database_url, self.base_url) if url),
             *(value.removeprefix("Bearer ") for name, value in named if is_secret(name)),
         ]
         return sorted({value for value in values if value and len(value) >= 8}, key=len, reverse=True)
+
+    def _made_token(self) -> str | None:
+        """Read each time, since a server may make it long after this process has started."""
+        try:
+            return (self.home / "token").read_text(encoding="utf-8-sig").strip()
+        except (OSError, UnicodeDecodeError):
+            return None
 
 
 def is_secret(name: str) -> bool:

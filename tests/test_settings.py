@@ -3,6 +3,7 @@
 import pytest
 
 from perdure import Settings, SettingsError
+from perdure.server.access import load_token
 
 CLEAN = {
     "perdure.toml": 'model = "modèle"\nmax_steps = 7\nsystem_prompt = "Sois bref, s’il te plaît."\n',  # noqa: RUF001
@@ -79,3 +80,12 @@ def test_each_project_folder_has_a_home_of_its_own_outside_it(folder, monkeypatc
     monkeypatch.chdir(folder / "other")
 
     assert Settings.load().home != here and not here.is_relative_to(folder)
+
+
+def test_the_http_token_is_a_secret_even_if_it_is_made_later(folder):
+    settings = Settings(home=folder)
+    assert settings.secrets == []
+
+    token = load_token(Settings(home=folder))
+
+    assert settings.secrets == [token]
