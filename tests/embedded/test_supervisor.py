@@ -124,6 +124,7 @@ async def test_after_a_kill_one_server_is_back_on_the_same_port_with_its_workflo
     old = pids(home)
 
     os.kill(old[victim], signal.SIGKILL)
+    assert await parts.temporal() == server  # a command that arrives meanwhile waits until the server answers
     await until(lambda: pids(home).get("temporal") not in (None, old["temporal"]))
 
     assert not alive(old["temporal"])

@@ -1,6 +1,7 @@
 """How Temporal's single-binary server is run."""
 
 import asyncio
+import time
 from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
@@ -11,6 +12,8 @@ from perdure.types.payloads import SEARCH_ATTRIBUTES
 from perdure.worker.embedded.supervisor import Recipe
 
 RETENTION = timedelta(days=30)
+_PATIENCE = 30
+"""The server listens before it is healthy, and the SDK does not retry a first connection."""
 
 _TUNING = (
     # The stock limit of 20 polls a second makes every activity wait about 100 ms.
@@ -53,11 +56,15 @@ async def prepare(starting: Future[list[int]]) -> EmbeddedTemporal:
     address = f"127.0.0.1:{port}"
     update = UpdateNamespaceRequest(namespace="default")
     update.config.workflow_execution_retention_ttl.FromTimedelta(RETENTION)
-    try:
-        service = (await ServiceClient.connect(ConnectConfig(address, lazy=True))).workflow_service
-        namespace = await service.describe_namespace(DescribeNamespaceRequest(namespace="default"), retry=True)
-        if namespace.config.workflow_execution_retention_ttl.ToTimedelta() < RETENTION:
-            await service.update_namespace(update, retry=True)
-    except (RPCError, RuntimeError) as error:
-        raise Unavailable(f"The embedded Temporal at {address} does not answer: {error}. Try again.") from None
-    return EmbeddedTemporal(address, f"http://127.0.0.1:{ui_port}")
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        try:
+            service = (await ServiceClient.connect(ConnectConfig(address, lazy=True))).workflow_service
+            namespace = await service.describe_namespace(DescribeNamespaceRequest(namespace="default"), retry=True)
+            if namespace.config.workflow_execution_retention_ttl.ToTimedelta() < RETENTION:
+                await service.update_namespace(update, retry=True)
+            return EmbeddedTemporal(address, f"http://127.0.0.1:{ui_port}")
+        except (RPCError, RuntimeError) as error:
+            if time.monotonic() > deadline:
+                raise Unavailable(f"The embedded Temporal at {address} does not answer: {error}. Try again.") from None
+            await asyncio.sleep(0.05)
