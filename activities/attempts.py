@@ -4,8 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
+from typing import cast
 
 from temporalio import activity
+from temporalio.api.failure.v1 import Failure
+from temporalio.converter import FailureConverter
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from perdure import logs
@@ -40,8 +43,7 @@ async def attempting() -> AsyncIterator[str]:
 
 def again(reason: str, delay: float) -> ApplicationError:
     """Have Temporal retry after `delay`. The UI shows `reason` beside the pending activity."""
-    wait = timedelta(seconds=max(delay, 0.001))
-    return ApplicationError(reason, type="Retrying", next_retry_delay=wait, category=ApplicationErrorCategory.BENIGN)
+    return _failure(reason, "Retrying", retry_in=timedelta(seconds=max(delay, 0.001)))
 
 
 def give_up(trouble: Trouble) -> ApplicationError:
@@ -49,8 +51,19 @@ def give_up(trouble: Trouble) -> ApplicationError:
     return _failure(trouble.message, trouble.kind, trouble)
 
 
-def _failure(message: str, type: str, *details: object) -> ApplicationError:
-    return ApplicationError(message, *details, type=type, non_retryable=True, category=ApplicationErrorCategory.BENIGN)
+def _failure(message: str, type: str, *details: object, retry_in: timedelta | None = None) -> ApplicationError:
+    """Converted before it is raised, so that the UI shows the reason alone, with no stack trace and no cause."""
+    error = ApplicationError(
+        message,
+        *details,
+        type=type,
+        non_retryable=retry_in is None,
+        next_retry_delay=retry_in,
+        category=ApplicationErrorCategory.BENIGN,
+    )
+    failure, payloads = Failure(), activity.payload_converter()
+    FailureConverter.default.to_failure(error, payloads, failure)
+    return cast(ApplicationError, FailureConverter.default.from_failure(failure, payloads))
 
 
 async def _beat() -> None:

@@ -35,6 +35,8 @@ async def test_one_command_completes_twenty_turns_that_a_wrong_key_paused(projec
 
         events = "".join(event.to_json() for event in await log_of(client, turns[0]))
     history = await (await project.workflow(turns[0].id)).fetch_history()
+    failures = [event.activity_task_failed_event_attributes.failure for event in history.events]
+    assert any(each.message for each in failures) and not any(each.stack_trace for each in failures)
     history = b"".join(event.SerializeToString() for event in history.events).decode("latin-1")
     export = (await perdure("conversations", "export", turns[0].conversation_id)).stdout
     store = "".join(path.read_text("latin-1") for path in project.home.glob("perdure.db*"))
