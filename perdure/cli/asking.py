@@ -49,7 +49,9 @@ async def answer(client: perdure.Client, turn: Turn, line: str) -> bool:
     if word in ("y", "yes", "a", "always"):
         await client.approve(turn.id, approval.id, always=word.startswith("a"))
     elif denial := re.fullmatch(r"no?(?:[\s,.:;]+(.*))?", line.strip(), re.IGNORECASE | re.DOTALL):
-        await client.deny(turn.id, approval.id, denial[1] or None)
+        # Without its first word, "no force pushes" would tell the model the opposite.
+        reason = line.strip() if re.match(r"no\s+\w", word) else denial[1]
+        await client.deny(turn.id, approval.id, reason or None)
     else:
         return False
     return True

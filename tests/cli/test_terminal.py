@@ -25,7 +25,7 @@ async def test_approvals_show_the_diff_or_the_command_and_take_each_answer(
     )
     run = terminal("run", "--turn-id", turn_id, "Go.")
 
-    for shown, answer in (("- old", "y"), ("+ lost", "no, keep it"), ("echo 1 >> ledger", "always")):
+    for shown, answer in (("- old", "y"), ("+ lost", "no edits here"), ("echo 1 >> ledger", "always")):
         await run.sees(shown)
         await run.sees("Allow it?")
         run.types(answer)
@@ -34,7 +34,7 @@ async def test_approvals_show_the_diff_or_the_command_and_take_each_answer(
     assert "\x1b[1mdone" in run.written
     assert (project.folder / "a.txt").read_text() == "kept\nnew\n"
     assert (project.folder / "ledger").read_text() == "1\n2\n"
-    assert (await results_of(client, await client.turn(turn_id)))[1].endswith("Reason: keep it")
+    assert (await results_of(client, await client.turn(turn_id)))[1].endswith("Reason: no edits here")
 
 
 async def test_a_prompt_gives_way_to_an_answer_from_elsewhere_and_ctrl_c_at_it_stops(
