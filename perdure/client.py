@@ -48,7 +48,7 @@ class Client:
     def __init__(self, settings: Settings | None = None, *, worker: bool = False, tools: Sequence[Tool] = ()) -> None:
         self.settings = settings or Settings.load()
         self.picked_up: list[str] = []
-        """The turns that this process's worker found under way with nobody on them."""
+        """The turns that this process's worker found under way when it started."""
         self._hosts_worker = worker or bool(tools)
         self._tools = tools
         self._planner: Planner | None = None

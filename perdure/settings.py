@@ -36,7 +36,10 @@ def _split(value: object) -> object:
 
 
 def _parse_json(value: object) -> object:
-    return json.loads(value) if isinstance(value, str) else value
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise ValueError(f'must be JSON, such as {{"name": "value"}}; look at its character {error.pos + 1}') from None
 
 
 def _url(value: str) -> str:

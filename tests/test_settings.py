@@ -55,6 +55,7 @@ def test_a_file_as_people_save_it_gives_the_same_settings(folder, name, how):
         (".env", "PERDURE_MODEL=m".encode("utf-16"), "line 1: this is not UTF-8"),
         (".env", b'\n\nPERDURE_MODEL="m', "line 3"),
         (".env", b"PERDURE_MODEL=m\nPERDURE_BASE_URL=localhost:8000", "line 2: base_url: must be a URL"),
+        (".env", b"\nPERDURE_EXTRA_BODY={temperature: 0}", "line 2: extra_body: must be JSON"),
         (".env", "PERDURE_API_KEY=“sk-secret-value”".encode(), "line 1: api_key: must be printable ASCII"),
     ],
 )

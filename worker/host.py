@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 async def host(
     runtime: Runtime, store: Store, cluster: Cluster, parts: Parts
 ) -> AsyncIterator[tuple[Services, list[str]]]:
-    """Run a worker. Gives its services, and the turns that it found under way with nobody on them."""
+    """Run a worker. Gives its services, and the turns that it found under way."""
     settings = runtime.settings
     picked_up = await store.read(upkeep.unattended, await cluster.check(), settings.task_queue)
     async with runtime.running(store, cluster, parts) as services:
@@ -42,7 +42,7 @@ async def host(
             graceful_shutdown_timeout=timedelta(seconds=settings.shutdown_grace),
         )
         if picked_up:
-            logger.info("Picking up %d turns: %s", len(picked_up), ", ".join(picked_up[:20]))
+            logger.info("Picking up the turns under way (%d): %s", len(picked_up), ", ".join(picked_up[:20]))
         async with worker:
             try:
                 yield services, picked_up

@@ -134,5 +134,6 @@ async def _call(endpoint: Endpoint, model: str, listed: list[str]) -> Finding:
         await endpoint.ask(Ask(model, "", question, [], "doctor"), lambda _: None)
     except ProviderError as error:
         offer = f" The endpoint has: {', '.join(listed[:50])}." if listed and model not in listed else ""
-        return Finding("problem", f"{error} {_MODEL_FIXES.get(error.kind, 'Check PERDURE_MODEL.')}{offer}")
+        fix = _MODEL_FIXES.get(error.kind, "Check PERDURE_MODEL.")
+        return Finding("problem", f"{str(error).removesuffix('.')}. {fix}{offer}")
     return Finding("ok", f"{model} answers")

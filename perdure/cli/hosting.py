@@ -36,7 +36,7 @@ async def working(*, model: str | None = None, turns_model: str | None = None) -
     async with AsyncExitStack() as after_drain, host:
         if host.picked_up:
             shown = ", ".join(host.picked_up[:5]) + ", …" * (len(host.picked_up) > 5)
-            screen.note(f"Picking up {screen.count(len(host.picked_up), 'turn')} that had no worker: {shown}")
+            screen.note(f"Picking up {screen.count(len(host.picked_up), 'turn')} under way: {shown}")
         try:
             yield host
         finally:
