@@ -129,6 +129,7 @@ class _Shape:
     """What is worked out once for each kind of row."""
 
     def __init__(self, kind: type[Row]) -> None:
+        Row.registry.configure()  # until then, a row that is read before any is made has no attributes
         self.table = table = cast(Table, kind.__table__)
         self.blank: Callable[[], Row] = inspect(kind).class_manager.new_instance
         self.columns = table.columns.keys()
