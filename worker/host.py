@@ -26,7 +26,7 @@ async def host(
 ) -> AsyncIterator[tuple[Services, list[str]]]:
     """Run a worker. Gives its services, and the turns that it found under way."""
     settings = runtime.settings
-    picked_up = await store.read(upkeep.unattended, await cluster.check(), settings.task_queue)
+    picked_up = await store.read(upkeep.under_way, await cluster.check(), settings.task_queue)
     async with runtime.running(store, cluster, parts) as services:
         worker = Worker(
             cluster.client,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import select
 
-from perdure.store import line, requests, workers
+from perdure.store import line, requests
 from perdure.store.admission import CHECK_AFTER
 from perdure.store.schema import TurnRow
 from perdure.store.transaction import Transaction
@@ -42,10 +42,8 @@ def start_again(tx: Transaction, turn_id: str) -> None:
         tx.to_start.append((turn, TurnInput.preview(requests.body(tx, turn_id))))
 
 
-def unattended(tx: Transaction, namespace_id: str, task_queue: str) -> list[str]:
-    """The turns that go on by themselves as soon as there is a worker, if there is none now."""
-    if workers.count(tx, task_queue):
-        return []
+def under_way(tx: Transaction, namespace_id: str, task_queue: str) -> list[str]:
+    """The turns that any worker takes on. A killed one seems alive for a while, so none is counted."""
     query = select(TurnRow.id).where(
         TurnRow.status.in_(("queued", "running")),
         TurnRow.namespace_id == namespace_id,

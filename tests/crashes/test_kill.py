@@ -16,7 +16,7 @@ async def test_finished_steps_stay_and_the_cut_off_text_is_withdrawn(client, pro
     await first(client, turn, "TEXT_MESSAGE_CONTENT")
 
     worker.kill()
-    project.worker()
+    assert turn.id in project.worker().log.read_text()
 
     assert (await settled(client, turn)).answer == "Done." and ledger() == ["once"]
     assert len(model.requests) == 3 and model.requests[2].raw == model.requests[1].raw
