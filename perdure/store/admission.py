@@ -98,7 +98,8 @@ def retry(
         saved and (conversation.revision != old.saved_revision or line.live_turns(tx, conversation.id))
     ):
         raise Conflict(f"Conversation {conversation.id!r} has moved on since turn {turn_id!r}. Send it a new message.")
-    request = requests.body(tx, turn_id).model_copy(update={**changes, "turn_id": None})
+    here = {"turn_id": None, "conversation_id": conversation.id}  # a compaction or a lost swap may have moved it
+    request = requests.body(tx, turn_id).model_copy(update={**changes, **here})
     plan = planner(request) if planner else None
     turn = add(tx, route, request, plan, retry_of=turn_id, has_message=old.has_message and not saved)
     turn.task = turn.task or old.task

@@ -115,3 +115,18 @@ async def test_a_compaction_on_request_that_fails_leaves_the_conversation_as_it_
     turn = await settled(client, await client.compact("c", into="new"))
 
     assert turn.status == "failed" and "empty summary" in turn.error and await client.conversation("c") == before
+
+
+async def test_a_turn_that_waited_behind_a_move_is_retried_in_the_new_conversation(project, model):
+    model.script(say("A long answer. " * 200), say("A summary."), fail(400, "No."), say("Done."))
+    async with project.client() as client:
+        await finish(client, conversation_id="c")
+    async with project.client(worker=False) as client:
+        await client.compact("c", into="new")
+        behind = await client.start("More.", conversation_id="c")
+    async with project.client() as client:
+        assert (await client.result(behind.id)).status == "failed"
+
+        retried = await settled(client, await client.retry(behind.id))
+
+        assert (retried.answer, retried.conversation_id) == ("Done.", "new")
