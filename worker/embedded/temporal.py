@@ -20,6 +20,8 @@ _TUNING = (
     "history.transferProcessorMaxPollRPS=1000",
     "history.timerProcessorMaxPollRPS=1000",
     "system.enableActivityEagerExecution=true",
+    # A workflow's deletion waits for this bookkeeping, by default for a minute or two.
+    'history.transferProcessorUpdateAckInterval="1s"',
 )
 
 
