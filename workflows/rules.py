@@ -48,7 +48,7 @@ def seconds_left(progress: Progress, now: float) -> float | None:
 
 
 def out_of_time(progress: Progress) -> Ending:
-    return _limit(f"{progress.limits.max_seconds:g} seconds", "--max-seconds")
+    return _limit(f"{progress.limits.max_seconds:g} s", "--max-seconds")
 
 
 def _count(progress: Progress, reply: Reply, results: list[CallResult]) -> None:
@@ -78,7 +78,7 @@ def _over_a_limit(progress: Progress) -> Ending | None:
     if progress.repeats >= MAX_REPEATS:
         return Ending(reason="limit", error=f"The model made the same failing call {MAX_REPEATS} times in a row.")
     if limits.max_steps and progress.iteration + 1 >= limits.max_steps:
-        return _limit(f"{limits.max_steps} steps", "--max-steps")
+        return _limit(f"{limits.max_steps} step{'s' * (limits.max_steps > 1)}", "--max-steps")
     if limits.max_tokens and progress.tokens >= limits.max_tokens:
         return _limit(f"{limits.max_tokens:,} tokens", "--max-tokens")
     return None

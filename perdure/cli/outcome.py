@@ -20,6 +20,8 @@ def answer(turn: Turn) -> None:
 def explain(turn: Turn) -> None:
     """Why the turn has no answer."""
     match turn.status:
+        case "stopped" if turn.started_at is None:
+            screen.note("■ Stopped before it began.", "yellow")
         case "stopped":
             screen.note("■ Stopped. The work so far is kept.", "yellow")
         case "failed":
@@ -42,7 +44,7 @@ def next_steps(turn: Turn, workspace: Path) -> None:
             )
     elif turn.pause_reason == "shutdown":
         screen.offer({"resume": screen.command("turns resume", turn.id)} | attach)
-    elif turn.status in ("paused", "failed"):
+    elif turn.status == "paused" or (turn.status == "failed" and not turn.ephemeral and not turn.parent_id):
         screen.offer({"retry": screen.command("turns retry", turn.id)} | attach)
     elif turn.followed_by:
         screen.note("A message came too late for this turn, and became the next one.")

@@ -52,7 +52,7 @@ def _end(tx: Transaction, turn: TurnRow, ending: Ending) -> None:
 
 def _save(tx: Transaction, turn: TurnRow, completed: bool) -> ConversationRow | None:
     """Turn what the turn has done into messages, and commit them."""
-    stopped_in_line = turn.started_at is None and not turn.has_steers
+    stopped_in_line = turn.place == "behind" or (turn.started_at is None and not turn.has_steers)
     if stopped_in_line or (turn.only_compacts and not completed):
         return None
     step = tx.db.one(StepRow, turn.id, turn.iteration)

@@ -97,7 +97,7 @@ def nap(tx: Transaction, turn_id: str, key: str) -> CallResult | float:
         line.come_back(tx, turn)
         line.step_aside(tx, turn, "running")
         return left
-    told = f"A message woke you after {slept:.0f} seconds." if left > 0 else f"Slept for {slept:.0f} seconds."
+    told = f"A message woke you after {slept:.0f} s." if left > 0 else f"Slept for {slept:.0f} s."
     return record(tx, turn, receipt, ToolResult(content=told))
 
 

@@ -54,5 +54,7 @@ def follow_up(tx: Transaction, turn: TurnRow, text: str, *, bounded: bool) -> st
     request = requests.body(tx, turn.id).model_copy(update=changes)
     plan = requests.plan(tx, turn.id) if requests.is_pinned(tx, turn.id) else None
     route = admission.Route(turn.namespace_id, turn.task_queue)
-    turn.followed_by = admission.add(tx, route, request, plan, bounded=bounded).id
-    return turn.followed_by
+    follower = admission.add(tx, route, request, plan, bounded=bounded)
+    follower.has_steers = True  # so that a stop saves its message, even before it starts
+    turn.followed_by = follower.id
+    return follower.id

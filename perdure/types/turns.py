@@ -137,7 +137,10 @@ class Turn(BaseModel, frozen=True):
     answer: str | None
     error: str | None
     metadata: dict[str, JsonValue]
+    ephemeral: bool
     created_at: datetime
+    started_at: datetime | None
+    """When it first left the queue."""
     ended_at: datetime | None
     next_retry_at: datetime | None
     usage: Usage

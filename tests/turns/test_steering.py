@@ -58,6 +58,18 @@ async def test_a_message_that_a_stop_overtakes_is_saved(client, model):
     assert (await messages_of(client, turn))[-1].content == "Wait!"
 
 
+async def test_a_late_message_is_saved_when_its_own_turn_is_stopped_before_it_starts(project, model):
+    model.script(say("Done."))
+    async with project.client() as client:
+        turn = await finish(client)
+    async with project.client(worker=False) as client:
+        follower = await client.send(turn.id, "One more thing.")
+
+        await client.stop(follower.id)
+
+        assert (await messages_of(client, turn))[-1].content == "One more thing."
+
+
 async def test_a_sleeping_turn_holds_no_slot_and_a_message_wakes_it(project, model, send):
     model.script(call("sleep", seconds=3600), say("Meanwhile."), say("Awake."))
     async with project.client(max_concurrent=1) as client:
