@@ -118,7 +118,7 @@ async def test_a_compaction_on_request_that_fails_leaves_the_conversation_as_it_
 
 
 async def test_a_turn_that_waited_behind_a_move_is_retried_in_the_new_conversation(project, model):
-    model.script(say("A long answer. " * 200), say("A summary."), fail(400, "No."), say("Done."))
+    model.script(say("Too short to need a summary."), fail(400, "No."), say("Done."))
     async with project.client() as client:
         await finish(client, conversation_id="c")
     async with project.client(worker=False) as client:
