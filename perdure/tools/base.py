@@ -47,7 +47,7 @@ class ToolContext:
     workspace: Path = field(default_factory=Path.cwd)
     settings: Settings = field(default_factory=Settings)
     progress: Callable[[str], None] = field(default=lambda text: None)
-    """Shows text to whoever follows the turn. Any thread may call it."""
+    """Shows text, less perdure's secrets, to whoever follows the turn. Any thread may call it."""
     stopping: threading.Event = field(default_factory=threading.Event)
     """Set once the turn has ended. A thread cannot be cancelled, so a long sync tool should watch this."""
     resumed: bool = False

@@ -16,7 +16,6 @@ from typing import Annotated
 from pydantic import Field
 
 from perdure.settings import Settings
-from perdure.text import redact
 from perdure.tools import runner
 from perdure.tools.base import CHECK_FIRST, ToolContext
 from perdure.tools.commands import read_output, salvage, with_note
@@ -94,12 +93,13 @@ def _start_once(folder: Path, command: str, timeout: float, context: ToolContext
 
 
 def _environment(settings: Settings) -> dict[str, str]:
+    secrets = settings.secrets
     return {
         name: value
         for name, value in os.environ.items()
         if not name.startswith(("PERDURE_", "OPENAI_", "TEMPORAL_"))
         and value != settings.database_url
-        and not any(secret in value for secret in settings.secrets)
+        and not any(secret in value for secret in secrets)
     }
 
 
@@ -110,9 +110,8 @@ async def _attach(folder: Path, context: ToolContext) -> None:
         with (folder / "running").open("rb") as running:
             fcntl.flock(running, fcntl.LOCK_SH)
 
-    secrets = context.settings.secrets
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    position, held = 0, ""
+    position = 0
     with (folder / "attached").open("rb") as attached:
         fcntl.flock(attached, fcntl.LOCK_SH)
         ended = asyncio.create_task(in_thread(wait_for_runner))
@@ -122,16 +121,7 @@ async def _attach(folder: Path, context: ToolContext) -> None:
                 await asyncio.wait([ended], timeout=PROGRESS_INTERVAL)
                 done = ended.done()
                 data, position = read_output(folder, position, PROGRESS_BYTES)
-                text = redact(held + decoder.decode(data, done), secrets)
-                safe = len(text) if done else _before_partial_secret(text, secrets)
-                held = text[safe:]
-                if safe:
-                    context.progress(text[:safe])
+                if text := decoder.decode(data, done):
+                    context.progress(text)
         finally:
             ended.cancel()
-
-
-def _before_partial_secret(text: str, secrets: list[str]) -> int:
-    """A secret that arrives in two pieces can only be redacted if the first is held back."""
-    starts = range(max(0, len(text) - max(map(len, secrets), default=0)), len(text))
-    return next((start for start in starts if any(each.startswith(text[start:]) for each in secrets)), len(text))

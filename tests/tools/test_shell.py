@@ -79,14 +79,14 @@ async def test_a_command_does_not_get_our_secrets(call, monkeypatch):
     assert (await call("shell", command="echo " + "".join(f"${name}" for name in variables))).content == "1\n"
 
 
-async def test_output_is_progress_as_it_comes_and_a_secret_in_two_pieces_is_redacted(context, workspace, until):
+async def test_output_is_progress_as_it_comes(context, workspace, until):
     seen = []
-    command = "printf 'key sk-very'; until [ -e go ]; do sleep 0.02; done; echo -secret-key"
+    command = "printf 'one '; until [ -e go ]; do sleep 0.02; done; echo two"
     given = context(idempotency_key="key", progress=seen.append)
     task = asyncio.create_task(shell.run(json.dumps({"command": command}), given))
     await until(lambda: seen)
     (workspace / "go").touch()
-    assert (await task).content == "".join(seen) == "key [redacted]\n"
+    assert (await task).content == "".join(seen) == "one two\n"
 
 
 async def test_the_middle_of_long_output_can_be_read(call):
