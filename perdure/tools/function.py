@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, Generic, ParamSpec, TypeVar, get_args, get_type_hints, overload
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema, to_json
 
@@ -54,8 +54,16 @@ class FunctionTool(Tool, Generic[_P, _R]):
             raise ValueError(f"{name!r} cannot name a tool. Give name= up to 64 ASCII letters, digits, _ or -.")
         functools.update_wrapper(self, function, updated=())
         self._function: Callable[..., _R] = function
-        self._arguments, self._context_names = _read_signature(function, name)
-        schema = self._arguments.model_json_schema(schema_generator=_CompactSchema)
+        try:
+            self._arguments, self._context_names = _read_signature(function, name)
+            schema = self._arguments.model_json_schema(schema_generator=_CompactSchema)
+        except PydanticUserError as error:
+            # The rest of pydantic's text is advice for a model class, which the user does not have.
+            cause = error.message.partition(". ")[0]
+            raise TypeError(
+                f"The model gives the arguments of {name} as JSON, so use plain types, dataclasses or pydantic models. "
+                f"{cause}."
+            ) from None
         del schema["additionalProperties"]
         spec = ToolSpec(name=name, description=inspect.getdoc(function) or "", parameters=schema)
         super().__init__(spec=spec, **options)

@@ -123,6 +123,11 @@ async def test_a_long_result_is_cleaned_redacted_and_cut_and_the_rest_can_be_rea
 def test_a_function_that_cannot_be_a_tool_is_refused_with_the_reason():
     with pytest.raises(TypeError, match=r"'order' .* must have a type"):
         tool(name="refund")(lambda order: None)
+    with pytest.raises(TypeError, match=r"arguments of hold as JSON.*Event"):
+
+        @tool
+        def hold(until: asyncio.Event): ...
+
     with pytest.raises(ValueError, match="cannot name a tool"):
         tool(name="re fund")(lambda: None)
     with pytest.raises(ValueError, match="'auto', 'ask' or 'operator'"):
