@@ -49,6 +49,8 @@ class Server:
         self._task: asyncio.Task[None] | None = None
         self._tried, self._up, self._lost, self._needed = (asyncio.Event() for _ in range(4))
         self._last_words = ""
+        self._reported = ""
+        """Said once for each outage, since a warning lands in the middle of a chat."""
 
     async def start(self) -> None:
         self._task = self._task or asyncio.create_task(self._stay_connected())
@@ -109,7 +111,9 @@ class Server:
             finally:
                 self._drop()
             problem = headline(redact(f"{problem}. {self._last_words}", self.secrets), 500)
-            logger.warning("The MCP server %s is down, and will be tried again: %s", self.name, problem)
+            if problem != self._reported:
+                logger.warning("The MCP server %s is down, and will be tried again: %s", self.name, problem)
+            self._reported = problem
             self._tried.set()
             pause = 0.25 if clock() - began > LONGEST_PAUSE else min(pause * 2, LONGEST_PAUSE)
             with suppress(TimeoutError):
@@ -127,7 +131,7 @@ class Server:
             handshake.reschedule(None)
             for name in sorted(set(self._approvals) - set(self.tools)):
                 logger.warning("approvals: the MCP server %s has no tool %s.", self.name, name)
-            self._client = client
+            self._client, self._reported = client, ""
             self._up.set()
             self._tried.set()
             await self._lost.wait()
