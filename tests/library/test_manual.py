@@ -13,7 +13,7 @@ import pytest
 from perdure import Settings
 from perdure.tools import Toolbox
 from tests.project import OFFLINE, PIP, ROOT
-from tests.scripted_model import say
+from tests.scripted_model import call, say
 
 BLOCKS = {
     f"{page.stem.lower()}_{number}": code
@@ -54,6 +54,23 @@ async def test_a_python_block_runs(name, project, model):
         assert "Done." in done.stdout
     else:
         assert Toolbox(project.settings(tools=[str(script)])).names()
+
+
+def test_the_readmes_tool_is_called_and_its_killed_turn_goes_on(project, model):
+    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL)
+    script = "".join(block for block in blocks if "shop.py" in block or "kill -9" in block)
+    (project.folder / ".venv").symlink_to(sys.prefix)
+    (project.folder / "shop.py").write_text(BLOCKS["readme_1"])
+    command = "echo ran >> demo.log; sleep 3; echo 42"
+    model.script(call("stock", item="kettle"), say("Twelve."), call("shell", command=command), say("It is 42."))
+    environment = project.environment(temporal_address=None, temporal_ui_url=None, approval=None)
+
+    done = subprocess.run(
+        ["bash", "-ec", script], cwd=project.folder, env=environment, capture_output=True, text=True, timeout=120
+    )
+
+    assert done.stdout == "Twelve.\nIt is 42.\nran\n", done.stderr
+    assert [each.messages[-1]["content"] for each in model.requests[1::2]] == ["There are 12 of kettle.", "42\n"]
 
 
 def test_a_users_scripts_pass_strict_mypy_against_the_wheel_which_also_finds_their_mistakes(wheel, tmp_path):
