@@ -1,6 +1,7 @@
 """The commands that run until a signal drains them."""
 
 import asyncio
+import gc
 import logging
 from contextlib import AsyncExitStack, suppress
 from typing import Annotated
@@ -57,6 +58,13 @@ async def _run(host: str, port: int | None, *, api: bool, worker: bool) -> None:
             logger.info("Temporal at %s, its UI at %s", status.temporal_address, status.temporal_ui_url or "no set URL")
             role = f"model {settings.model}" if worker else "no worker"
             logger.info("perdure is ready: task queue %s, %s", settings.task_queue, role)
+            _calm_the_collector()
             await asyncio.Event().wait()
         logger.info("Draining. Turns go on at the next worker. A second signal leaves at once.")
     logger.info("Drained.")
+
+
+def _calm_the_collector() -> None:
+    """A full collection stalls every stream. So skip what start-up made, and let a token's objects die young."""
+    gc.freeze()
+    gc.set_threshold(50_000)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import httpx
+from httpx_aiohttp import HttpxAiohttpClient
 
 from perdure.errors import SettingsError
 from perdure.provider import profiles
@@ -22,8 +23,6 @@ from perdure.text import clean, digest, headline, redact
 from perdure.types.messages import Message, ToolSpec
 
 log = logging.getLogger(__name__)
-
-_IDLE_CONNECTIONS = 256
 
 
 @dataclass(frozen=True)
@@ -52,15 +51,7 @@ class Endpoint:
             # Ollama's chat/completions route overrides the model's own temperature with 1.
             self._fields.setdefault("temperature", 0)
         self._refused: set[str] = set()
-        self._headers = httpx.Headers({"content-type": "application/json", "accept-encoding": "identity"})
-        if settings.api_key:
-            self._headers["authorization"] = f"Bearer {settings.api_key}"
-        self._headers.update(settings.headers)
-        # Loading the roots of trust is slow, so all connections share one context, and plain HTTP gets an empty one.
-        secure = self._url.scheme == "https"
-        self._tls = httpx.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self._idle: list[httpx.AsyncClient] = []
-        self._closed = False
+        self._client = _client(settings, self._url)
 
     def encode(self, messages: Sequence[Message], after: Message | None) -> bytes:
         """Each message as a comma and its JSON. `after` came before the first, so results can be concatenated."""
@@ -97,9 +88,7 @@ class Endpoint:
                 return sorted(str(each["id"]) for each in models or ())
 
     async def aclose(self) -> None:
-        self._closed = True
-        while self._idle:
-            await self._idle.pop().aclose()
+        await self._client.aclose()
 
     def _optional_fields(self, model: str, scope: str) -> dict[str, Any]:
         """Fields that a call can do without, less those that the endpoint has refused or the user has set."""
@@ -144,31 +133,14 @@ class Endpoint:
     async def _request(
         self, method: str, route: str, body: bytes | None, headers: dict[str, str]
     ) -> AsyncIterator[httpx.Response]:
-        # httpx scans its whole pool on every request, so each connection gets a client of its own, warmest first.
-        client = self._idle.pop() if self._idle else self._new_client()
         url = self._url.copy_with(path=f"{self._url.path.rstrip('/')}/{route}")
-        try:
-            async with client.stream(method, url, content=body, headers=headers) as response:
-                response.stream = Bounded(response.stream)
-                response.encoding = "utf-8-sig"
-                if not response.is_success:
-                    await response.aread()
-                    raise _Refusal(response)
-                yield response
-        finally:
-            if self._closed or len(self._idle) >= _IDLE_CONNECTIONS:
-                await client.aclose()
-            else:
-                self._idle.append(client)
-
-    def _new_client(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(
-            headers=self._headers,
-            verify=self._tls,
-            timeout=httpx.Timeout(None, connect=20),
-            limits=httpx.Limits(keepalive_expiry=30),
-            trust_env=self._url.host not in ("127.0.0.1", "localhost", "::1"),  # a proxy cannot reach our loopback
-        )
+        async with self._client.stream(method, url, content=body, headers=headers) as response:
+            response.stream = Bounded(response.stream)
+            response.encoding = "utf-8-sig"
+            if not response.is_success:
+                await response.aread()
+                raise _Refusal(response)
+            yield response
 
     @contextmanager
     def _plain_errors(self) -> Iterator[None]:
@@ -195,6 +167,22 @@ class Endpoint:
                 reply.usage.prompt_tokens,
                 sent // 4,
             )
+
+
+def _client(settings: Settings, url: httpx.URL) -> httpx.AsyncClient:
+    """On aiohttp's transport: httpx's own scans its whole pool for each request, and parses each chunk in Python."""
+    headers = httpx.Headers({"content-type": "application/json", "accept-encoding": "identity"})
+    if settings.api_key:
+        headers["authorization"] = f"Bearer {settings.api_key}"
+    headers.update(settings.headers)
+    return HttpxAiohttpClient(
+        headers=headers,
+        # Loading the roots of trust is slow, so plain HTTP gets an empty set.
+        verify=httpx.create_ssl_context() if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+        timeout=httpx.Timeout(None, connect=20),
+        limits=httpx.Limits(keepalive_expiry=30),
+        trust_env=url.host not in ("127.0.0.1", "localhost", "::1"),  # a proxy cannot reach our loopback
+    )
 
 
 class _Refusal(Exception):

@@ -63,7 +63,9 @@ async def _follow(
                 on_delta(delta)
             if (reader.size, reader.finish) != before:
                 response.stream.unread = 0
-                timer.reschedule(now() + (min(stall, _WAIT_FOR_USAGE) if reader.finish else stall))
+                deadline = now() + (min(stall, _WAIT_FOR_USAGE) if reader.finish else stall)
+                if abs(deadline - (timer.when() or 0)) > stall / 100:  # a new timer for each token is dear
+                    timer.reschedule(deadline)
 
 
 class Bounded(httpx.AsyncByteStream):

@@ -6,7 +6,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -65,6 +65,10 @@ class Database:
         if not self.is_postgres:
             self._outside_transaction("PRAGMA wal_checkpoint(TRUNCATE)")
 
+    async def data_version(self) -> object:
+        """On SQLite, a value that changes when another process commits. Our own commits leave it as it is."""
+        return await self.run(lambda: self._outside_transaction("PRAGMA data_version"), writes=True)
+
     def close(self) -> None:
         for threads, engine in ((self._reading, self.reader), (self._writing, self.writer)):
             threads.shutdown(cancel_futures=True)
@@ -95,9 +99,11 @@ class Database:
             config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
             command.upgrade(config, "head")
 
-    def _outside_transaction(self, statement: str) -> None:
-        with self.writer.connect() as connection:
-            connection.connection.cursor().execute(statement)
+    def _outside_transaction(self, statement: str) -> object:
+        with closing(self.writer.raw_connection()) as connection:
+            cursor = connection.cursor()
+            cursor.execute(statement)
+            return cursor.fetchall()
 
     @contextmanager
     def _translating(self) -> Iterator[None]:

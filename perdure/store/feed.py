@@ -18,8 +18,9 @@ from perdure.types.events import Event
 CHANNEL = "perdure"
 NOTIFY = Prepared(select(func.pg_notify(CHANNEL, bindparam("sender"))))
 POLL = 0.04
-"""Seconds between looks at what other processes wrote. On PostgreSQL a look also needs a notification, or RECHECK."""
+"""The fewest seconds between looks at what other processes wrote. A look also needs a sign that one did."""
 RECHECK = 1.0
+"""The most seconds between looks, because a sign can be missed."""
 
 
 @dataclass
@@ -65,7 +66,7 @@ class Feed:
         with self._watch(turn_id, readers=1) as watch:
             while True:
                 if watch.recent and watch.recent[0].id <= after + 1 <= watch.last_event:
-                    events = [event for event in watch.recent if event.id > after]
+                    events = [watch.recent[at] for at in range(after - watch.last_event, 0)]
                 else:
                     news = await self._read(turn_id, after)
                     if news.sealed and not news.events:
@@ -98,8 +99,8 @@ class Feed:
     @contextmanager
     def _watch(self, turn_id: str, readers: int) -> Iterator[_Watch]:
         if not self._tasks:
-            loops = [self._poll, self._listen] if self._database.is_postgres else [self._poll]
-            self._tasks = [asyncio.create_task(loop()) for loop in loops]
+            signs = self._listen if self._database.is_postgres else self._notice_commits
+            self._tasks = [asyncio.create_task(self._poll()), asyncio.create_task(signs())]
         watch = self._watches.setdefault(turn_id, _Watch())
         watch.users += 1
         watch.readers += readers
@@ -127,12 +128,10 @@ class Feed:
     async def _poll(self) -> None:
         while True:
             await self._watching.wait()
-            await asyncio.sleep(POLL)
-            if self._database.is_postgres:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(RECHECK):
-                        await self._notified.wait()
-                self._notified.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(RECHECK):
+                    await self._notified.wait()
+            self._notified.clear()
             watches = dict(self._watches)
             with suppress(Unavailable):
                 found = await self._news(
@@ -143,6 +142,15 @@ class Feed:
                     watch.learn(news)
                     if len(news.events) == PAGE:
                         self._notified.set()
+            await asyncio.sleep(POLL)
+
+    async def _notice_commits(self) -> None:
+        known = None
+        while await self._watching.wait():
+            with suppress(Unavailable):
+                if known != (known := await self._database.data_version()):
+                    self._notified.set()
+            await asyncio.sleep(POLL)
 
     async def _listen(self) -> None:
         import psycopg

@@ -1,9 +1,10 @@
 """The event log: each turn's events, numbered from 1 with no gaps until they are pruned."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, insert, select, update
+from sqlalchemy import JSON, bindparam, column, func, insert, select, update
 
 from perdure.store.rows import Prepared
 from perdure.store.schema import EventRow, TurnRow
@@ -12,11 +13,15 @@ from perdure.types.events import Event
 
 PAGE = 500
 
-_INSERT = Prepared(insert(EventRow))
+# Many rows go in as one JSON object: the driver gives up the GIL for each statement, and a busy loop then keeps it.
+_key, _value = func.json_each(bindparam("rows", type_=JSON)).table_valued("key", column("value", JSON)).columns
+_INSERT = Prepared(
+    insert(EventRow).from_select(
+        ["turn_id", "id", "body"], select(_value[0].as_string(), _value[1].as_integer(), _value[2].as_string())
+    )
+)
 _ADVANCE = Prepared(
-    update(TurnRow)
-    .where(TurnRow.id == bindparam("turn"))
-    .values(last_event=bindparam("last_event"), last_batch=bindparam("last_batch"))
+    update(TurnRow).where(TurnRow.id == _key).values(last_event=_value[0].as_integer(), last_batch=bindparam("batch"))
 )
 _STATES = (
     select(TurnRow.id, TurnRow.last_event, TurnRow.end_reason, TurnRow.attempt, TurnRow.last_batch)
@@ -70,15 +75,13 @@ def append_batch(tx: Transaction, name: str, batch: Sequence[Entry]) -> None:
         for event in events if attempt in (None, newest) else ():
             event.id = last_event + len(tx.appended[turn_id]) + 1
             tx.appended[turn_id].append(event)
-    ends = [{"turn": id, "last_event": events[-1].id, "last_batch": name} for id, events in tx.appended.items()]
-    tx.db.execute_many(_ADVANCE, ends)
+    ends = {id: [events[-1].id] for id, events in tx.appended.items()}
+    tx.db.execute(_ADVANCE, batch=name, rows=json.dumps(ends))
 
 
 def flush(tx: Transaction) -> None:
-    rows = [
-        {"turn_id": id, "id": each.id, "body": each.to_json()} for id, events in tx.appended.items() for each in events
-    ]
-    tx.db.execute_many(_INSERT, rows)
+    if rows := [(id, each.id, each.to_json()) for id, events in tx.appended.items() for each in events]:
+        tx.db.execute(_INSERT, rows=json.dumps(dict(enumerate(rows))))
 
 
 def read(tx: Transaction, turn_id: str, after: int, *, paged: bool = False) -> list[Event]:

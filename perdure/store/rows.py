@@ -36,7 +36,12 @@ class Prepared:
             compiler = cast(SQLCompiler, self._statement.compile(dialect=dialect))
             state = compiler.construct_expanded_state({bind.key: None for bind in compiler.bind_names if bind.required})
             tables = [name for name in Row.metadata.tables if name in state.statement]
-            self._compiled[dialect.name] = _Compiled(state.statement, state.parameters, tables)
+            constants = dict(state.parameters)
+            for name, value in constants.items():
+                if value is not None and name in compiler.binds:
+                    encode = compiler.binds[name].type.dialect_impl(dialect).bind_processor(dialect)
+                    constants[name] = encode(value) if encode else value
+            self._compiled[dialect.name] = _Compiled(state.statement, constants, tables)
         return self._compiled[dialect.name]
 
 
@@ -85,16 +90,14 @@ class Rows:
     def value(self, query: Prepared | Executable, **values: object) -> Any:
         return next(iter(self.column(query, **values)), None)
 
-    def execute(self, statement: Executable) -> None:
-        """Rows that are already held do not learn what `statement` did to them. Nor do they in `execute_many`."""
-        self.flush()
-        self._connection.execute(statement)
-
-    def execute_many(self, statement: Prepared, values: Sequence[Mapping[str, object]]) -> None:
-        if values:
-            sql, constants, tables = statement.compile(self.dialect)
-            self.flush(tables)
-            self._cursor.executemany(sql, [{**constants, **each} for each in values])
+    def execute(self, statement: Prepared | Executable, **values: object) -> None:
+        """Rows that are already held do not learn what `statement` did to them."""
+        if isinstance(statement, Prepared):
+            self.flush(statement.compile(self.dialect).tables)
+            self._run(statement, values)
+        else:
+            self.flush()
+            self._connection.execute(statement, values)
 
     def flush(self, tables: Iterable[str] | None = None) -> None:
         for table in self._held if tables is None else tables:

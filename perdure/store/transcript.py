@@ -39,16 +39,13 @@ def append(
     tx: Transaction, family: str, head: str | None, messages: Sequence[Message], *, replaces: str | None = None
 ) -> str | None:
     """The head after `messages`. With `replaces`, the first is a summary of that head and the rest are kept from it."""
-    rows = []
+    insert = _INSERT[tx.db.dialect.name]
     for message in messages:
         body = json.dumps(message.model_dump(), ensure_ascii=False, sort_keys=True, separators=(",", ":"))
         parent, head = head, digest(head or replaces or family, body, "summary" if replaces else "")
         copies = len(messages) - 1 if replaces else 0
-        rows.append(
-            {"hash": head, "family": family, "parent": parent, "replaces": replaces, "copies": copies, "body": body}
-        )
+        tx.db.execute(insert, hash=head, family=family, parent=parent, replaces=replaces, copies=copies, body=body)
         replaces = None
-    tx.db.execute_many(_INSERT[tx.db.dialect.name], rows)
     return head
 
 
@@ -84,7 +81,8 @@ def collect(tx: Transaction, family: str, heads: Iterable[str | None]) -> None:
     for head in heads:
         while head and head in unreached:
             head = unreached.pop(head)
-    tx.db.execute_many(_DELETE, [{"doomed": hash} for hash in unreached])
+    for hash in unreached:
+        tx.db.execute(_DELETE, doomed=hash)
 
 
 def _walk(tx: Transaction, head: str | None, since: str | None = None) -> list[_Link]:

@@ -10,6 +10,8 @@ from perdure.types.events import Event
 
 GATHER = 0.025
 """Seconds. A reply that is quicker than this goes into its receipt's transaction instead."""
+GATHER_A_STREAM = 0.0001
+"""With many streams, waiting longer makes fewer and larger events, and so leaves time to send them."""
 
 
 @dataclass(eq=False)
@@ -54,8 +56,9 @@ class Writer:
             await asyncio.wait([self._task])
 
     async def _flush(self) -> None:
+        batch: list[Entry] = []
         while self._dirty:
-            await asyncio.sleep(GATHER)
+            await asyncio.sleep(GATHER + len(batch) * GATHER_A_STREAM)
             streams, self._dirty = self._dirty, {}
             done = asyncio.Event()
             batch = [Entry(stream.turn_id, stream.attempt, stream.pending) for stream in streams]

@@ -19,8 +19,8 @@ INLINE_CHARS_A_STEP = 64_000
 MAX_CALLS_A_STEP = 256
 
 # How soon a dead worker's turns go on elsewhere: whichever of the two timeouts it was in, and a second more.
-HEARTBEAT_TIMEOUT = timedelta(seconds=7)
-HEARTBEAT_EVERY = timedelta(seconds=2.5)
+HEARTBEAT_TIMEOUT = timedelta(seconds=8)
+HEARTBEAT_EVERY = timedelta(seconds=4)
 TASK_TIMEOUT = timedelta(seconds=5)
 
 SEARCH_ATTRIBUTES = ("PerdureConversation", "PerdureStatus")
