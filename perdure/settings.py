@@ -109,7 +109,7 @@ class Settings(BaseModel):
     tools: Names = []
     """Modules or `.py` files that define tools."""
     builtin_tools: Names | None = None
-    """The built-in tools to offer, or `all`. The default is all of them, or none once `tools` is set."""
+    """The built-in tools to offer, or `all`. The default is all of them, or none if you have tools of your own."""
     mcp_servers: Annotated[dict[str, dict[str, JsonValue]], _JSON] = Field(default={}, repr=False)
     """MCP servers by name."""
     mcp_config: Location | None = None

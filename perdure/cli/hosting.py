@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import sys
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, redirect_stdout
 
 import perdure
 from perdure import logs
@@ -38,7 +39,8 @@ async def working(*, model: str | None = None, turns_model: str | None = None) -
             shown = ", ".join(host.picked_up[:5]) + ", …" * (len(host.picked_up) > 5)
             screen.note(f"Picking up {screen.count(len(host.picked_up), 'turn')} under way: {shown}")
         try:
-            yield host
+            with redirect_stdout(sys.stdout if sys.stdout.isatty() else sys.stderr):  # a pipe gets the result alone
+                yield host
         finally:
             why = "Letting this worker's calls finish. Ctrl-C twice leaves at once."
             after_drain.callback(asyncio.get_running_loop().call_later(_QUIET_DRAIN, screen.note, why).cancel)

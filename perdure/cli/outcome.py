@@ -1,6 +1,5 @@
 """How a turn stands when a command leaves it: the answer, what to do next, and the exit code."""
 
-import sys
 from pathlib import Path
 
 from perdure.cli import calls, screen
@@ -11,7 +10,7 @@ EXIT_CODES: dict[Status, int] = {"completed": 0, "failed": 1, "paused": 3, "wait
 
 
 def answer(turn: Turn) -> None:
-    if turn.answer is not None and sys.stdout.isatty():
+    if turn.answer is not None and screen.stdout.isatty():
         screen.out.print("", Prose(turn.answer), "")
     elif turn.answer is not None:
         screen.result(turn.answer.removesuffix("\n"))

@@ -16,8 +16,10 @@ from rich.text import Text
 
 from perdure.types.turns import Turn
 
+stdout = sys.stdout
+"""The real one, even while what tools print is sent elsewhere."""
 # Results go to `out` and progress to `err`. A pipe has no width to fit a table to.
-out = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000)
+out = Console(markup=False, emoji=False, highlight=False, width=None if stdout.isatty() else 10_000)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 # Controls move the cursor or drive the terminal, and the bidirectional ones can make a command read as another.
@@ -44,12 +46,12 @@ def problem(message: str) -> None:
 
 
 def result(value: str) -> None:
-    print(visible(value), flush=True)
+    print(visible(value), file=stdout, flush=True)
 
 
 def as_json(value: BaseModel | JsonValue) -> None:
     data = value.model_dump(mode="json") if isinstance(value, BaseModel) else value
-    print(json.dumps(data, indent=2), flush=True)
+    print(json.dumps(data, indent=2), file=stdout, flush=True)
 
 
 def command(words: str, *ids: str) -> str:

@@ -2,9 +2,13 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from signal import SIG_IGN, SIGHUP, SIGINT, SIGTERM, getsignal
+
+_ECHO = 0.02
+"""Seconds in which a repeat is no second signal: `timeout` signals us and then our group. Any SIGHUP may come twice."""
 
 
 class Signalled(Exception):
@@ -17,6 +21,7 @@ class Signals:
 
     def __init__(self) -> None:
         self._first: int | None = None
+        self._first_at = 0.0
         self._waiter: asyncio.Task[object] | None = None
         # Whoever ran us under `nohup` wants SIGHUP ignored.
         for number in (SIGINT, SIGTERM) if getsignal(SIGHUP) is SIG_IGN else (SIGINT, SIGTERM, SIGHUP):
@@ -39,10 +44,10 @@ class Signals:
             self._waiter = None
 
     def _receive(self, number: int) -> None:
-        if self._first == number == SIGHUP:
-            return  # a closing terminal sends one, and its shell another
+        if self._first == number and (number == SIGHUP or time.monotonic() < self._first_at + _ECHO):
+            return
         if self._first:
             os._exit(128 + number)
-        self._first = number
+        self._first, self._first_at = number, time.monotonic()
         if self._waiter:
             self._waiter.cancel()

@@ -110,3 +110,14 @@ def test_ui_opens_the_browser_and_keeps_temporal_up(project, monkeypatch):
     assert httpx.get(opened.read_text().strip(), trust_env=False).status_code == 200
     ui.send_signal(signal.SIGINT)
     assert ui.wait() == 0
+
+
+def test_what_a_tool_prints_stays_out_of_the_result(project, model):
+    (project.folder / "loud.py").write_text(
+        'import perdure\n@perdure.tool(read_only=True)\ndef shout() -> None:\n    "Shout."\n    print("NOISE")\n'
+    )
+    model.script(call("shout"), say("Done."))
+
+    done = project.run("run", "--json", "Go.", tools="loud.py")
+
+    assert json.loads(done.stdout)["answer"] == "Done." and "NOISE" in done.stderr

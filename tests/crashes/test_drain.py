@@ -63,6 +63,7 @@ async def test_a_second_sigterm_leaves_at_once(client, project, model, ledger):
     turn = await client.start("Go.")
     await eventually(ledger)
     await drain(client, worker)
+    await asyncio.sleep(0.2)  # an instant repeat counts as the same signal
 
     worker.terminate()
 
