@@ -58,14 +58,14 @@ class Cluster:
 
     async def check(self) -> str:
         """Prove that Temporal answers. Gives the namespace's id, which no other cluster shares."""
-        service = self.client.workflow_service
         with self._translating():
-            if self._namespace_id is None:
-                request = api.DescribeNamespaceRequest(namespace=self.client.namespace)
-                self._namespace_id = (await service.describe_namespace(request, timeout=_PATIENCE)).namespace_info.id
-            else:
-                await service.get_system_info(api.GetSystemInfoRequest(), timeout=_PATIENCE)
-        return self._namespace_id
+            try:
+                return await self._probe(retry=False)  # so that a server that is down is reported at once
+            except RPCError as error:
+                # Temporal renews each connection after five minutes, which can break a call on its way.
+                if error.status in (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED):
+                    raise
+                return await self._probe(retry=True)
 
     async def start(self, turn_id: str, task_queue: str, input: TurnInput) -> None:
         try:
@@ -121,6 +121,16 @@ class Cluster:
                 )
                 with _unless_missing():
                     await self.client.workflow_service.delete_workflow_execution(request, retry=True, timeout=_PATIENCE)
+
+    async def _probe(self, *, retry: bool) -> str:
+        service = self.client.workflow_service
+        if self._namespace_id is None:
+            request = api.DescribeNamespaceRequest(namespace=self.client.namespace)
+            found = await service.describe_namespace(request, retry=retry, timeout=_PATIENCE)
+            self._namespace_id = found.namespace_info.id
+        else:
+            await service.get_system_info(api.GetSystemInfoRequest(), retry=retry, timeout=_PATIENCE)
+        return self._namespace_id
 
     @contextmanager
     def _translating(self) -> Iterator[None]:

@@ -42,3 +42,14 @@ async def test_a_minute_without_temporal_or_the_store_repeats_nothing(project, m
             assert [request.messages[-1]["content"] for request in model.requests].count("Act.") == 1
             assert len((await client.turns()).items) == 2
     assert "Traceback" not in worker.log.read_text()
+
+
+async def test_a_connection_that_temporal_renews_is_no_outage(project, tmp_path):
+    with Temporal(tmp_path / "temporal", dynamic_config=['frontend.keepAliveMaxConnectionAge="200ms"']) as temporal:
+        async with project.client(worker=False, temporal_address=temporal.address) as client:
+
+            async def keep_checking():
+                for _ in range(100):
+                    await client.check()
+
+            assert await asyncio.gather(*(keep_checking() for _ in range(32)), return_exceptions=True) == [None] * 32
