@@ -82,9 +82,13 @@ class Feed:
                     await watch.changed.wait()
 
     async def sealed(self, turn_id: str) -> None:
-        """Return once the turn has ended."""
+        """Return once the turn has ended. Most calls are over before the first look is due, and so need none."""
         with self._watch(turn_id, readers=0) as watch:
-            await watch.sealed.wait()
+            first_look = asyncio.get_running_loop().call_later(POLL, self._notified.set)
+            try:
+                await watch.sealed.wait()
+            finally:
+                first_look.cancel()
 
     def publish(self, appended: Mapping[str, list[Event]]) -> None:
         for turn_id, events in appended.items():
@@ -105,7 +109,6 @@ class Feed:
         watch.users += 1
         watch.readers += readers
         self._watching.set()
-        self._notified.set()
         try:
             yield watch
         finally:
