@@ -1,5 +1,6 @@
 """Runs the contestants in turn on one server, round after round, and compares their medians."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -21,8 +22,8 @@ def race():
     with rigged(context_tokens=10**7) as rig, ExitStack() as stack:
         rig.model.respond = scripts.respond
         runners = {name: stack.enter_context(_contestant(rig, *how)) for name, how in CONTESTANTS.items()}
-        time = _medians(runners, rounds=15, steps=20)
-        rate = {name: 192 / each for name, each in _medians(runners, rounds=5, steps=2, turns=192, at_once=32).items()}
+        time = _medians(runners, rounds=24, steps=20)
+        rate = {name: 192 / each for name, each in _medians(runners, rounds=6, steps=2, turns=192, at_once=32).items()}
         history = {name: _history_bytes(rig, run(steps=101, size=4096)["id"]) for name, run in runners.items()}
     slower, faster = _ratios(time), _ratios(rate)
     figures = [
@@ -76,8 +77,9 @@ def _contestant(rig, python, module):
 
 
 def _medians(runners, rounds, **order):
-    """The first round warms each contestant up, and is not counted."""
-    times = [{name: run(**order)["seconds"] for name, run in runners.items()} for _ in range(rounds + 1)]
+    """The first round only warms up. Each has another sequence, since a run leaves the server work to do later."""
+    sequences = itertools.islice(itertools.cycle(itertools.permutations(runners)), rounds + 1)
+    times = [{name: runners[name](**order)["seconds"] for name in sequence} for sequence in sequences]
     return {name: median(each[name] for each in times[1:]) for name in runners}
 
 
