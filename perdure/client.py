@@ -126,8 +126,8 @@ class Client:
 
     async def result(self, turn_id: str) -> Turn:
         """The turn once it has ended, however long it waits for a person on the way."""
-        await self._store.read(turns.exists, turn_id)
-        await self._store.feed.sealed(turn_id)
+        if not (await self._store.read(turns.exists, turn_id)).end_reason:
+            await self._store.feed.sealed(turn_id)
         return await self.turn(turn_id)
 
     async def events(self, turn_id: str, *, after: int = 0) -> AsyncGenerator[Event]:
