@@ -6,7 +6,7 @@ import logging
 import re
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -133,8 +133,15 @@ class Endpoint:
     async def _request(
         self, method: str, route: str, body: bytes | None, headers: dict[str, str]
     ) -> AsyncIterator[httpx.Response]:
-        url = self._url.copy_with(path=f"{self._url.path.rstrip('/')}/{route}")
-        async with self._client.stream(method, url, content=body, headers=headers) as response:
+        url = self._url.copy_with(userinfo=b"", path=f"{self._url.path.rstrip('/')}/{route}")
+        request = self._client.build_request(method, url, content=body, headers=headers)
+        try:
+            response = await self._client.send(request, stream=True)
+        except httpx.RequestError:
+            raise
+        except Exception as error:  # the transport does not translate what aiohttp raises at a head it cannot parse
+            raise httpx.RemoteProtocolError("its answer has a malformed or oversized HTTP header") from error
+        async with aclosing(response):
             response.stream = Bounded(response.stream)
             response.encoding = "utf-8-sig"
             if not response.is_success:
@@ -153,8 +160,9 @@ class Endpoint:
         except ProviderError as raised:
             error = raised
         except (httpx.RequestError, ssl.SSLError, TimeoutError) as raised:
-            cause = str(raised) or type(raised).__name__
-            error = ProviderError("transient", f"The connection to {self._url.netloc.decode()} failed: {cause}")
+            error = ProviderError(
+                "transient", f"The connection to {self._url.netloc.decode()} failed: {_cause(raised)}"
+            )
         reason = headline(clean(redact(str(error), self._settings.secrets)), 500)
         raise ProviderError(error.kind, reason, error.retry_after, error.window) from None
 
@@ -177,12 +185,33 @@ def _client(settings: Settings, url: httpx.URL) -> httpx.AsyncClient:
     headers.update(settings.headers)
     return HttpxAiohttpClient(
         headers=headers,
+        # aiohttp refuses a URL with a password beside the header that httpx makes of it, so requests leave it out.
+        auth=(url.username, url.password) if url.userinfo else None,
         # Loading the roots of trust is slow, so plain HTTP gets an empty set.
-        verify=httpx.create_ssl_context() if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+        verify=_roots_of_trust() if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
         timeout=httpx.Timeout(None, connect=20),
         limits=httpx.Limits(keepalive_expiry=30),
         trust_env=url.host not in ("127.0.0.1", "localhost", "::1"),  # a proxy cannot reach our loopback
     )
+
+
+def _roots_of_trust() -> ssl.SSLContext:
+    try:
+        return httpx.create_ssl_context()
+    except OSError as error:
+        raise SettingsError(f"Cannot load SSL_CERT_FILE: {error}. Name a file of PEM certificates.") from None
+
+
+def _cause(error: BaseException) -> str:
+    """The system's own words if there are any: aiohttp buries them among the addresses of its objects."""
+    match getattr(error.__cause__, "__cause__", None):
+        case ssl.SSLCertVerificationError(verify_message=why):
+            return f"its certificate is not trusted ({why}). For a private CA, set SSL_CERT_FILE."
+        case ConnectionRefusedError():
+            return "it was refused. Start the endpoint, or check PERDURE_BASE_URL."
+        case OSError() as cause if str(cause):
+            return str(cause)
+    return str(error) or type(error).__name__
 
 
 class _Refusal(Exception):

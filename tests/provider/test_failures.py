@@ -9,6 +9,7 @@ from email.utils import formatdate
 
 import pytest
 
+from perdure.errors import SettingsError
 from perdure.provider import ProviderError
 from tests.scripted_model import DONE, calls, chunk, fail, raw, say
 
@@ -133,7 +134,28 @@ async def test_an_endpoint_that_is_down_is_named(connect):
         error = await failure(connect(base_url=f"http://{place}/v1"))
 
     assert error.kind == "transient"
-    assert place in str(error)
+    assert f"{place} failed: it was refused" in str(error)
+
+
+@pytest.mark.parametrize("headers", [{"x": "a" * 200_000}, {"no name": "a"}], ids=["oversized", "malformed"])
+async def test_a_header_that_cannot_be_read_is_a_failed_connection(wire, headers):
+    error = await failure(wire, fail(200, headers=headers))
+
+    assert error.kind == "transient"
+    assert "HTTP header" in str(error)
+
+
+async def test_a_password_in_the_url_is_sent_as_basic_auth(connect, wire):
+    await connect(base_url=wire.model.url.replace("//", "//ann:p%40ss@")).ask(say("Hi"))
+
+    assert wire.request.headers["authorization"] == "Basic YW5uOnBAc3M="
+
+
+async def test_a_missing_file_of_certificates_is_named(connect, monkeypatch, tmp_path):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "missing.pem"))
+
+    with pytest.raises(SettingsError, match="SSL_CERT_FILE"):
+        connect(base_url="https://127.0.0.1/v1")
 
 
 @pytest.mark.parametrize("piece", [chunk({"content": "x" * 2**20}), b"x" * 2**20], ids=["text", "one line"])
