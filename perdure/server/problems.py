@@ -76,6 +76,8 @@ async def _answer(request: Request, error: Exception) -> Response:
         case HTTPException(status_code=404 | 405):
             detail = f"There is no route {request.method} {request.scope['path'][:300]!r}. /docs lists the routes."
             return problem(request.scope, error.status_code, detail, error.headers)
+        case HTTPException(__cause__=UnicodeDecodeError()):
+            return problem(request.scope, 422, "The body is not UTF-8. Encode it so, or use JSON's \\u escapes.")
         case HTTPException():
             return problem(request.scope, error.status_code, error.detail, error.headers)
     return problem(request.scope, 500, "This is a bug in perdure. The server's log has the details.")

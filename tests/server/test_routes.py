@@ -100,6 +100,7 @@ async def test_each_mistake_is_a_problem_that_names_it(http):
         (413, "1 MiB", await http.post("/v1/turns", json={"message": "x" * (2**20 + 1)})),
         (415, "Content-Type", await http.post("/v1/turns", data={"message": "Hi."})),
         (422, "not JSON", await http.post("/v1/turns", content="{", headers=json)),
+        (422, "not UTF-8", await http.post("/v1/turns", content=b'{"message": "caf\xe9"}', headers=json)),
         (422, "message: is empty", await http.post("/v1/turns", json={"message": " "})),
         (422, "mesage", await http.post("/v1/turns", json={"mesage": "Hi."})),
         (422, "metadata", await http.post("/v1/turns", content='{"message":"a","metadata":{"a":NaN}}', headers=json)),
