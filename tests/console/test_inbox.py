@@ -32,3 +32,16 @@ async def test_on_a_phone_a_paused_turn_is_retried_and_a_delegated_call_approved
     await page.locator(".card summary").click()
     await page.get_by_role("link", name="Open the delegated task").click()
     await answered(page, "3")
+
+
+async def test_a_turn_is_resumed_and_one_answer_covers_the_rest_of_its_calls(client, console, model):
+    model.script(call("shell", command="echo 1"), call("shell", command="echo 2"), say("Both ran."))
+    turn = await finish(client, "Run both.", approval="ask")
+    await client.shutdown(turn.id)
+    await console.get_by_role("link", name="Run both.").click()
+
+    await button(console, "Resume").click()
+    await expect(button(console, "Resume")).to_be_hidden()
+    await button(console, "Always in this turn").click()
+
+    await answered(console, "Both ran.")
