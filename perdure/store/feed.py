@@ -66,7 +66,7 @@ class Feed:
         with self._watch(turn_id, readers=1) as watch:
             while True:
                 if watch.recent and watch.recent[0].id <= after + 1 <= watch.last_event:
-                    events = [watch.recent[at] for at in range(after - watch.last_event, 0)]
+                    events = [event for event in watch.recent if event.id > after]
                 else:
                     news = await self._read(turn_id, after)
                     if news.sealed and not news.events:
