@@ -6,7 +6,7 @@ import logging
 import re
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -141,13 +141,17 @@ class Endpoint:
             raise
         except Exception as error:  # the transport does not translate what aiohttp raises at a head it cannot parse
             raise httpx.RemoteProtocolError("its answer has a malformed or oversized HTTP header") from error
-        async with aclosing(response):
+        try:
             response.stream = Bounded(response.stream)
             response.encoding = "utf-8-sig"
             if not response.is_success:
                 await response.aread()
                 raise _Refusal(response)
             yield response
+        finally:
+            await response.aclose()
+            # The stream points back at the response, which would keep the request's body until a garbage collection.
+            response.stream = httpx.ByteStream(b"")
 
     @contextmanager
     def _plain_errors(self) -> Iterator[None]:
