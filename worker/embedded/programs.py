@@ -92,3 +92,5 @@ async def _install(package: str, prefix: Path) -> None:
     size = sum(record.size or 0 for record in records)
     announce(f"Downloading {prefix.name} from conda-forge ({size / 1e6:.0f} MB, once).")
     await rattler.install(records, prefix, show_progress=sys.stderr.isatty())
+    # The Rust thread that gave us the result is still inside Python for a moment. An exit now would abort the process.
+    await asyncio.sleep(0.5)
