@@ -1,7 +1,9 @@
 """`run` and `chat` with a person at a terminal."""
 
+import asyncio
 import threading
 
+import pexpect
 import pytest
 
 from tests.project import eventually, messages_of, results_of, roles_of
@@ -133,6 +135,8 @@ async def test_chat_picks_up_a_paused_turn_and_follows_a_message_that_came_late(
     await client.send(turn.id, "And then?")
     finishing.set()
     await chat.sees("Second answer.")
-    chat.child.sendeof()
 
-    assert await chat.exit_code() == 0
+    # While chat prints, the terminal is in line mode, which swallows a Ctrl-D.
+    while await asyncio.to_thread(chat.child.expect, [pexpect.EOF, pexpect.TIMEOUT], timeout=1):
+        chat.child.sendeof()
+    assert chat.child.wait() == 0
