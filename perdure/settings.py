@@ -110,6 +110,8 @@ class Settings(BaseModel):
     """Modules or `.py` files that define tools."""
     builtin_tools: Names | None = None
     """The built-in tools to offer, or `all`. The default is all of them, or none if you have tools of your own."""
+    read_paths: Annotated[list[Location], BeforeValidator(_split)] = []
+    """Folders outside the workspace that the file tools may read, such as a virtual environment."""
     mcp_servers: Annotated[dict[str, dict[str, JsonValue]], _JSON] = Field(default={}, repr=False)
     """MCP servers by name."""
     mcp_config: Location | None = None
