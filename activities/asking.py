@@ -13,6 +13,7 @@ from perdure.activities.services import Services
 from perdure.provider import Ask, Delta, ProviderError, Reply
 from perdure.store import steps
 from perdure.store.transaction import Sealed
+from perdure.types.events import Event
 from perdure.types.payloads import Trouble
 
 LONGEST_BACKOFF = 60
@@ -31,13 +32,14 @@ async def ask(
     attempt: steps.Attempt,
     request: Ask,
     on_delta: Callable[[Delta], None],
+    on_notice: Callable[[Event], None] = lambda event: None,
     *,
     if_rejected: Literal["rejected", "compaction"] = "rejected",
 ) -> Reply:
     """The model's reply. If the turn ends meanwhile, the request is closed."""
     logs.bind(conversation_id=attempt.conversation_id)
     started = time.monotonic()
-    asking = asyncio.create_task(services.endpoint.ask(request, on_delta))
+    asking = asyncio.create_task(services.models.ask(request, on_delta, on_notice))
     sealed = asyncio.create_task(services.store.feed.sealed(attempt.turn_id))
     try:
         await asyncio.wait([asking, sealed], return_when=asyncio.FIRST_COMPLETED)
@@ -52,12 +54,13 @@ async def ask(
         raise await _failed(services, attempt, request, error, if_rejected) from None
     metrics.model_seconds.observe(time.monotonic() - started)
     for kind, count in reply.usage or ():
-        metrics.tokens.labels(kind.removesuffix("_tokens")).inc(count)
+        if kind != "cost":
+            metrics.tokens.labels(kind.removesuffix("_tokens")).inc(count)
     return reply
 
 
 def estimate_tokens(request: Ask) -> int:
-    return (len(request.transcript) + len(request.system_prompt)) // 4
+    return request.tokens
 
 
 async def _failed(

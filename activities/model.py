@@ -8,7 +8,6 @@ from temporalio import activity
 from perdure import provider
 from perdure.activities import asking
 from perdure.activities.attempts import attempting
-from perdure.activities.prefixes import Prefix, Prefixes
 from perdure.activities.services import Services
 from perdure.store import steps, transcript
 from perdure.store.transaction import Transaction
@@ -24,40 +23,29 @@ logger = logging.getLogger(__name__)
 class ModelCalls:
     services: Services
 
-    def __init__(self) -> None:
-        self._prefixes = Prefixes()
-
     @activity.defn
     async def call_model(self, call: ModelCall) -> Reply:
         async with attempting() as turn_id:
             store = self.services.store
-            prefix = self._prefixes.take(turn_id)
-            opened = await store.insist(_open, turn_id, call, prefix.head)
+            opened = await store.insist(_open, turn_id, call, None)
             if isinstance(opened, Reply):
                 return opened
-            attempt, extends, messages = opened
-            prefix = self._extend(prefix if extends else Prefix(), attempt.head, messages)
-            answered, frames = await self._stream(attempt, prefix.encoded)
-            if answered.verdicts:
-                self._prefixes.keep(turn_id, prefix)
+            attempt, _, messages = opened
+            answered, frames = await self._stream(attempt, messages)
             return await store.insist(steps.record_reply, attempt, answered, frames)
 
-    def _extend(self, prefix: Prefix, head: str | None, messages: list[Message]) -> Prefix:
-        encoded = prefix.encoded + self.services.endpoint.encode(messages, prefix.last)
-        return Prefix(head, encoded, messages[-1] if messages else prefix.last)
-
-    async def _stream(self, attempt: steps.Attempt, encoded: bytes) -> tuple[steps.Answered, list[Event]]:
+    async def _stream(self, attempt: steps.Attempt, messages: list[Message]) -> tuple[steps.Answered, list[Event]]:
         """The reply, and those of its frames that are not yet in the log."""
         plan, writer = attempt.plan, self.services.store.writer
         tools = {name: tool for name in plan.tools if (tool := self.services.toolbox.get(name))}
         specs = [tool.spec for tool in tools.values()]
-        request = provider.Ask(plan.model, plan.system_prompt, encoded, specs, attempt.cache_scope)
+        request = provider.Ask(plan.model, plan.system_prompt, messages, specs, attempt.cache_scope)
         stream, frames = Stream(attempt.turn_id, attempt.message_id), Frames(attempt.message_id)
 
         def on_delta(delta: provider.Delta) -> None:
             writer.put(stream, frames.text(delta.text) if delta.kind == "text" else frames.reasoning(delta.text))
 
-        reply = await asking.ask(self.services, attempt, request, on_delta)
+        reply = await asking.ask(self.services, attempt, request, on_delta, lambda event: writer.put(stream, [event]))
         events = await writer.take(stream)
         if reply.message.reasoning_content and not frames.thoughts:
             events += frames.reasoning(reply.message.reasoning_content)

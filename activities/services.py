@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import dataclass, field
 
-from perdure.provider import Endpoint
+from perdure.provider import Models
 from perdure.settings import Settings
 from perdure.store import Store
 from perdure.store.admission import Planner, Route
@@ -15,7 +15,7 @@ class Services:
     settings: Settings
     store: Store
     toolbox: Toolbox
-    endpoint: Endpoint
+    models: Models
     planner: Planner
     route: Route
     searchable: bool

@@ -55,8 +55,7 @@ class Summaries:
     async def _ask(self, attempt: steps.Attempt, summary: str, piece: str) -> provider.Reply:
         so_far = f"<summary_so_far>\n{summary}\n</summary_so_far>\n\n" if summary else ""
         prompt = Message(role="user", content=f"{so_far}<record>\n{piece}\n</record>\n\nSummarise all of the above.")
-        encoded = self.services.endpoint.encode([prompt], None)
-        request = provider.Ask(attempt.plan.model, INSTRUCTIONS, encoded, [], attempt.cache_scope)
+        request = provider.Ask(attempt.plan.model, INSTRUCTIONS, [prompt], [], attempt.cache_scope)
         return await asking.ask(self.services, attempt, request, lambda delta: None, if_rejected="compaction")
 
 

@@ -1,13 +1,14 @@
 """What a turn pins when it starts: its request's choices, over this worker's settings."""
 
 from perdure.errors import InvalidRequest
+from perdure.provider import Models
 from perdure.settings import Settings
 from perdure.tools import Toolbox
 from perdure.types.payloads import Limits, Plan
 from perdure.types.turns import TurnRequest
 
 
-def plan(settings: Settings, toolbox: Toolbox, default_window: int, request: TurnRequest) -> Plan:
+def plan(settings: Settings, toolbox: Toolbox, models: Models, request: TurnRequest) -> Plan:
     offered = toolbox.names()
     if unknown := [name for name in request.tools or [] if name not in offered]:
         raise InvalidRequest(f"tools: there is no tool {unknown[0][:100]!r}. The tools are: {', '.join(offered)}.")
@@ -24,7 +25,7 @@ def plan(settings: Settings, toolbox: Toolbox, default_window: int, request: Tur
         metadata=request.metadata,
         limits=Limits(
             **budgets,
-            context_tokens=settings.context_tokens or default_window,
+            context_tokens=models.chain(request.model or settings.model)[0].window,
             retry_paused_after=settings.retry_paused_after,
         ),
     )

@@ -9,14 +9,12 @@ from perdure.activities import Activities
 from perdure.activities.services import Services
 from perdure.cluster import Cluster
 from perdure.errors import SettingsError, Unavailable
-from perdure.provider import Endpoint, ProviderError
-from perdure.settings import EMBEDDED, OPENAI_URL, Settings
+from perdure.provider import Models, ProviderError
+from perdure.settings import EMBEDDED, Settings
 from perdure.store import Store, workers
 from perdure.store.admission import Route
 from perdure.tools import Tool, Toolbox
 from perdure.worker import embedded, planning, sweeper
-
-DEFAULT_WINDOW = 128_000
 
 
 class Runtime:
@@ -30,17 +28,16 @@ class Runtime:
     async def running(self, store: Store, cluster: Cluster, parts: embedded.Parts) -> AsyncIterator[Services]:
         settings = self.settings
         async with AsyncExitStack() as stack:
-            endpoint = await open_endpoint(settings, parts)
-            stack.push_async_callback(endpoint.aclose)
+            models = await open_models(settings, parts)
+            stack.push_async_callback(models.aclose)
             stack.push_async_callback(self._toolbox.aclose)
             await self._toolbox.start()
-            window = embedded.CONTEXT_TOKENS if settings.model == EMBEDDED else DEFAULT_WINDOW
             services = Services(
                 settings=settings,
                 store=store,
                 toolbox=self._toolbox,
-                endpoint=endpoint,
-                planner=functools.partial(planning.plan, settings, self._toolbox, window),
+                models=models,
+                planner=functools.partial(planning.plan, settings, self._toolbox, models),
                 route=Route(await cluster.check(), settings.task_queue),
                 searchable=await cluster.is_searchable(),
             )
@@ -71,13 +68,13 @@ class Runtime:
             await self.report(services)
 
 
-async def open_endpoint(settings: Settings, parts: embedded.Parts) -> Endpoint:
+async def open_models(settings: Settings, parts: embedded.Parts) -> Models:
     if not settings.workspace.is_dir():
         raise SettingsError(f"The workspace {settings.workspace} is not a folder. Make it, or set PERDURE_WORKSPACE.")
     await require_model(settings)
     if settings.model == EMBEDDED:
-        return Endpoint(settings.model_copy(update={"base_url": None, "api_key": None}), await parts.model())
-    return Endpoint(settings, settings.base_url or OPENAI_URL)
+        return Models(settings, embedded_url=await parts.model(), embedded_window=embedded.CONTEXT_TOKENS)
+    return Models(settings)
 
 
 async def require_model(settings: Settings) -> None:
@@ -86,9 +83,9 @@ async def require_model(settings: Settings) -> None:
         return
     offer = ""
     if settings.base_url:
-        endpoint = Endpoint(settings, settings.base_url)
+        endpoint = Models(settings)
         try:
-            models = await endpoint.models()
+            models = await endpoint.offered(settings.model)
             offer = f" The endpoint has: {', '.join(models[:50]) or 'no models'}{', …' * (len(models) > 50)}."
         except ProviderError as error:
             offer = f" The endpoint's models could not be listed: {error}"
