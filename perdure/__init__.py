@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from perdure.attachments import Attachment
     from perdure.client import Client
     from perdure.errors import (
         Conflict,
@@ -35,6 +36,7 @@ else:
 _MODULES = [
     "errors",
     "settings",
+    "attachments",
     "types.turns",
     "types.conversations",
     "types.events",
@@ -45,6 +47,7 @@ _MODULES = [
 
 __all__ = [
     "Approval",
+    "Attachment",
     "Client",
     "Conflict",
     "Conversation",

@@ -5,11 +5,13 @@ import math
 import secrets
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, closing, contextmanager, suppress
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from perdure import tools as toolkit
+from perdure.attachments import Attachment, prepare
 from perdure.cluster import Cluster
 from perdure.errors import Conflict, InvalidRequest, TooLarge, explain
 from perdure.settings import Settings
@@ -18,9 +20,10 @@ from perdure.store.admission import Planner, Route
 from perdure.tools import Tool
 from perdure.types.conversations import Conversation, ConversationSummary
 from perdure.types.events import Event
-from perdure.types.messages import Message, unpaired
+from perdure.types.messages import AttachmentRef, Message, unpaired
 from perdure.types.payloads import ApproveSignal, Ending
 from perdure.types.turns import (
+    MAX_ATTACHMENTS,
     TOO_LARGE,
     EndReason,
     Id,
@@ -36,6 +39,8 @@ from perdure.types.turns import (
 from perdure.worker.embedded import Parts
 
 _ID = TypeAdapter[str](Id)
+
+Attachable = Attachment | AttachmentRef | Path | str
 
 
 class Client:
@@ -67,6 +72,7 @@ class Client:
         self,
         message: str,
         *,
+        attachments: Sequence[Attachable] = (),
         conversation_id: str | None = None,
         turn_id: str | None = None,
         conversation_key: str | None = None,
@@ -81,12 +87,14 @@ class Client:
         max_steps: int | None = None,
         max_tokens: int | None = None,
         max_seconds: float | None = None,
+        max_cost: float | None = None,
         history: Sequence[Message] = (),
     ) -> Turn:
         """Accept a turn; `TurnRequest` describes the fields. `history` opens a new conversation with those messages."""
         given = {
             name: value for name, value in locals().items() if name in TurnRequest.model_fields and value is not None
         }
+        given["attachments"] = await asyncio.to_thread(_prepared, attachments) if attachments else []
         with _checking():
             request = TurnRequest.model_validate(given)
         if problem := unpaired(history):
@@ -185,6 +193,7 @@ class Client:
         max_steps: int | None = None,
         max_tokens: int | None = None,
         max_seconds: float | None = None,
+        max_cost: float | None = None,
     ) -> Turn:
         """The turn that carries the work on: this one if it is paused, and a new one after a failure or a limit."""
         changes = {
@@ -300,6 +309,15 @@ class Client:
 
     def _linked(self, turn: Turn) -> Turn:
         return turn.model_copy(update={"temporal_ui_url": self._cluster.link(turn.id)})
+
+
+def _prepared(attachments: Sequence[Attachable]) -> list[AttachmentRef]:
+    if isinstance(attachments, Attachable):
+        raise InvalidRequest("attachments: must be a list.")
+    if len(attachments) > MAX_ATTACHMENTS:
+        raise TooLarge(f"attachments: {len(attachments)} {TOO_LARGE} {MAX_ATTACHMENTS}. Send them in several messages.")
+    given = (Attachment.read(each) if isinstance(each, Path | str) else each for each in attachments)
+    return [prepare(each) if isinstance(each, Attachment) else each for each in given]
 
 
 def _id(name: str, value: str | None) -> str | None:

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import unquote, urlsplit
@@ -20,6 +20,7 @@ from perdure.text import digest
 
 EMBEDDED = "embedded"
 OPENAI_URL = "https://api.openai.com/v1"
+ANTHROPIC_URL = "https://api.anthropic.com/v1"
 FILES = ("perdure.toml", ".env")
 SYSTEM_PROMPT = (
     "You are a capable assistant. Use the tools when a task needs them; paths are relative to the workspace. "
@@ -32,6 +33,8 @@ _TEMPORAL_SIBLINGS = [
 
 
 def _split(value: object) -> object:
+    if isinstance(value, str) and value.startswith('["'):
+        return _parse_json(value)
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
@@ -66,13 +69,57 @@ Url = Annotated[str, AfterValidator(_url)]
 Header = Annotated[str, AfterValidator(_header)]
 Seconds = Annotated[float, Field(ge=0, le=10**9)]
 Count = Annotated[int, Field(ge=0, le=10**12)]
+Dollars = Annotated[float, Field(ge=0, le=10**9)]
+Api = Literal["chat_completions", "responses", "messages"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _JSON = BeforeValidator(_parse_json)
+_CONFIG = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, hide_input_in_errors=True)
 
 
-class Settings(BaseModel):
+class Prices(BaseModel):
+    """Dollars for a million tokens. A cache's reads and writes cost as much as other input unless they are given."""
+
+    model_config = _CONFIG
+
+    input: Dollars
+    output: Dollars
+    cache_read: Dollars | None = None
+    cache_write: Dollars | None = None
+
+
+class ModelSettings(BaseModel):
+    """A model and its endpoint: the default one, or a `[models.NAME]`."""
+
+    model_config = _CONFIG
+
+    model: str = EMBEDDED
+    """The model's name, or a name from `models`. `embedded` runs a small open model on this machine."""
+    base_url: Url | None = None
+    """The endpoint, with its `/v1`. The default is Anthropic for a Claude model, else OpenAI."""
+    api: Api | None = None
+    """`chat_completions`, `responses` or `messages`. The default comes from the URL's host."""
+    api_key: Header | None = Field(default=None, repr=False)
+    """The endpoint's key. With a model and no URL: `ANTHROPIC_API_KEY` or `OPENAI_API_KEY`."""
+    provider: str | None = None
+    """Whose dialect to speak. The default comes from the URL's host, else `generic`."""
+    headers: Annotated[dict[Header, Header], _JSON] = Field(default={}, repr=False)
+    """More headers for each model request."""
+    extra_body: Annotated[dict[str, JsonValue], _JSON] = {}
+    """More fields for each model request, such as `temperature`."""
+    reasoning_effort: Effort | None = None
+    """`none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. The default is the provider's."""
+    max_output_tokens: Annotated[Count, Field(ge=1)] | None = None
+    """The limit on one reply. The default is the provider's, or one that suits the model."""
+    context_tokens: Annotated[int, Field(ge=256)] | None = None
+    """The model's window. The default is looked up, else 128000."""
+    prices: Annotated[Prices | None, _JSON] = None
+    """`input`, `output`, `cache_read` and `cache_write`, in dollars for a million tokens. The default is looked up."""
+    fallback: Names = []
+    """Names from `models` to ask, in order, in an outage or when the quota is used up."""
+
+
+class Settings(ModelSettings):
     """Every setting. `Settings.load()` reads them from the environment and the current folder."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, hide_input_in_errors=True)
 
     home: Location = Field(default_factory=_default_home)
     """All local state. The default is in the user's state folder, one for each project folder."""
@@ -83,28 +130,18 @@ class Settings(BaseModel):
     event_retention: Seconds = 7 * 86400
     """How long an ended turn keeps its events and receipts. Its messages, answer and ending stay."""
 
-    model: str = EMBEDDED
-    """The model's name. `embedded` runs a small open model on this machine."""
-    base_url: Url | None = None
-    """The chat/completions endpoint, with its `/v1`. With a model and no URL: `OPENAI_BASE_URL`, or OpenAI."""
-    api_key: Header | None = Field(default=None, repr=False)
-    """The endpoint's key. With a model and no URL: `OPENAI_API_KEY`."""
-    provider: str | None = None
-    """Whose dialect to speak. The default comes from the URL's host, else `generic`."""
-    headers: Annotated[dict[Header, Header], _JSON] = Field(default={}, repr=False)
-    """More headers for each model request."""
-    extra_body: Annotated[dict[str, JsonValue], _JSON] = {}
-    """More fields for each model request, such as `temperature`."""
+    models: Annotated[dict[str, ModelSettings], _JSON] = Field(default={}, repr=False)
+    """More models by name, each with its own endpoint."""
     system_prompt: str = SYSTEM_PROMPT
     """The system prompt. The default is two sentences about using tools."""
-    context_tokens: Annotated[int, Field(ge=256)] | None = None
-    """The model's window. The default is 128000, or the embedded model's."""
     retry_for: Seconds = 600
     """How long a failing model call is retried before the turn pauses."""
     retry_paused_after: Annotated[Seconds, Field(gt=0)] = 240
     """About how long a turn that an outage paused waits before it tries again by itself."""
     stall_timeout: Annotated[Seconds, Field(gt=0)] = 300
     """The longest wait for the model's next real delta."""
+    first_delta_timeout: Annotated[Seconds, Field(gt=0)] | None = None
+    """The same for its first delta, and while it reasons unseen. The default is six times `stall_timeout`."""
 
     tools: Names = []
     """Modules or `.py` files that define tools."""
@@ -127,6 +164,8 @@ class Settings(BaseModel):
     """A turn's limit on prompt and completion tokens, with its children's; 0 is none."""
     max_seconds: Seconds = 0
     """A turn's limit on the time since it began to run; 0 is none."""
+    max_cost: Dollars = 0
+    """A turn's limit in dollars, with its children's; 0 is none."""
     max_children: Count = 32
     """How many tasks one turn may delegate."""
     max_depth: Annotated[Count, Field(ge=1)] = 2
@@ -181,17 +220,18 @@ class Settings(BaseModel):
             value = values.pop(name)
             text = value if isinstance(value, str) else json.dumps(value, default=str)
             values.setdefault("temporal_env", {})[name.upper()] = text
-        if values.get("model", EMBEDDED) != EMBEDDED and "base_url" not in values:
-            values["base_url"] = OPENAI_URL
-            openai = {entry.name: entry for entry in [*dotenv, *environment]}
-            for name in ("base_url", "api_key"):
-                if name not in latest and (entry := openai.get(f"OPENAI_{name.upper()}")):
-                    latest[name], values[name] = entry, entry.value
+        variables = {entry.name: entry for entry in [*dotenv, *environment]}
+        if values.get("model", EMBEDDED) != EMBEDDED:
+            latest = _vendor(str(values["model"]), values.get("base_url"), variables) | latest
+            values = {name: entry.value for name, entry in latest.items() if name in cls.model_fields} | values
         try:
-            return cls.model_validate(values)
+            settings = cls.model_validate(values)
         except ValidationError as error:
             name = str(error.errors()[0]["loc"][0])
             raise SettingsError(f"{latest[name].origin}: {explain(error)}") from None
+        if models := {name: _completed(name, each, variables) for name, each in settings.models.items()}:
+            return settings.model_copy(update={"models": models})
+        return settings
 
     @property
     def store_url(self) -> str:
@@ -209,10 +249,13 @@ class Settings(BaseModel):
     @property
     def secrets(self) -> list[str]:
         """Values to keep out of histories, logs and events. Short ones are placeholders such as `none`."""
-        named = [*self.headers.items(), *self.temporal_env.items()]
+        models = [self, *self.models.values()]
+        named = [*(header for each in models for header in each.headers.items()), *self.temporal_env.items()]
+        urls = [self.database_url, *(each.base_url for each in models)]
         values = [
-            *(self.api_key, self.token, self._made_token(), os.environ.get("OPENAI_API_KEY")),
-            *(unquote(urlsplit(url).password or "") for url in (self.database_url, self.base_url) if url),
+            *(each.api_key for each in models),
+            *(self.token, self._made_token(), os.environ.get("OPENAI_API_KEY"), os.environ.get("ANTHROPIC_API_KEY")),
+            *(unquote(urlsplit(url).password or "") for url in urls if url),
             *(value.removeprefix("Bearer ") for name, value in named if is_secret(name)),
         ]
         return sorted({value for value in values if value and len(value) >= 8}, key=len, reverse=True)
@@ -245,6 +288,39 @@ class _Entry(NamedTuple):
     name: str
     value: Any
     origin: str
+
+
+def vendor_url(model: str) -> str:
+    return ANTHROPIC_URL if model.startswith("claude") else OPENAI_URL
+
+
+def _vendor(model: str, url: object, variables: Mapping[str, _Entry]) -> dict[str, _Entry]:
+    """The defaults that a vendor's own variables give a model. Its key goes to no URL but its own."""
+    if url is not None:
+        name = {OPENAI_URL: "OPENAI_API_KEY", ANTHROPIC_URL: "ANTHROPIC_API_KEY"}.get(str(url).rstrip("/"), "")
+        return {"api_key": variables[name]} if name in variables else {}
+    # OPENAI_BASE_URL is a gateway, and those serve Claude too.
+    url = OPENAI_URL if "OPENAI_BASE_URL" in variables else vendor_url(model)
+    vendor = "ANTHROPIC" if url == ANTHROPIC_URL else "OPENAI"
+    found = {name: entry for name in ("base_url", "api_key") if (entry := variables.get(f"{vendor}_{name.upper()}"))}
+    if vendor == "ANTHROPIC" and (entry := found.get("base_url")):  # by custom, it has no /v1
+        found["base_url"] = entry._replace(value=entry.value.rstrip("/").removesuffix("/v1") + "/v1")
+        found["api"] = entry._replace(value="messages")
+    return {"base_url": _Entry("base_url", url, "base_url"), **found}
+
+
+def _completed(name: str, table: ModelSettings, variables: Mapping[str, _Entry]) -> ModelSettings:
+    """A `[models.NAME]` with its vendor's defaults, and with the key that `${VARIABLE}` stands for."""
+    given = {"model": name} | table.model_dump(exclude_unset=True)
+    if wanted := re.fullmatch(r"\$\{(\w+)\}", table.api_key or ""):
+        if wanted[1] not in variables:
+            raise SettingsError(f"models.{name}.api_key: set the variable {wanted[1]}, in the environment or in .env.")
+        given["api_key"] = variables[wanted[1]].value
+    defaults = {field: entry.value for field, entry in _vendor(given["model"], table.base_url, variables).items()}
+    try:
+        return ModelSettings.model_validate(defaults | given)
+    except ValidationError as error:
+        raise SettingsError(f"models.{name}.{explain(error)}") from None
 
 
 def _toml(path: Path) -> Iterator[_Entry]:

@@ -21,7 +21,7 @@ PERDURE = str(Path(sys.executable).with_name("perdure"))
 ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
-THEIRS = ("OPENAI_", "TEMPORAL_", "PERDURE_")
+THEIRS = ("OPENAI_", "ANTHROPIC_", "TEMPORAL_", "PERDURE_")
 
 
 class Project:

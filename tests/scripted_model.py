@@ -1,4 +1,4 @@
-"""The scripted model: a real chat/completions server on loopback that says what a test tells it to.
+"""The scripted model: a real server on loopback that says what a test tells it to, in whichever API it is asked.
 
 with ScriptedModel() as model:
     model.script(call("read_file", path="a.txt"), say("It says hello."))
@@ -14,9 +14,12 @@ import socket
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from tests.scripted_apis import SPELLERS, Said
+
+ROUTES = {"/v1/chat/completions": "chat_completions", "/v1/responses": "responses", "/v1/messages": "messages"}
 DONE = b"data: [DONE]\n\n"
 _call_numbers = itertools.count(1)
 
@@ -32,6 +35,10 @@ class Request:
     @cached_property
     def body(self):
         return json.loads(self.raw)
+
+    @property
+    def api(self):
+        return ROUTES.get(self.path.partition("?")[0])
 
     @property
     def messages(self):
@@ -50,6 +57,14 @@ class Response:
     hold: threading.Event | None = None
     delay: float = 0
     cut: bool = False
+    said: Said | None = None
+    """What the pieces say, to be spelled anew for another API than chat/completions."""
+
+    def for_(self, request):
+        if not self.said or request.api not in SPELLERS:
+            return self
+        opening, ending = SPELLERS[request.api](self.said, request)
+        return replace(self, pieces=opening, ending=lambda request: b"".join(ending))
 
 
 def say(text, reasoning=None, finish="stop", **options):
@@ -68,15 +83,19 @@ def calls(*wanted, text="", reasoning=None, finish="tool_calls", prompt_tokens=N
     """
     deltas = [{"reasoning_content": word} for word in _words(reasoning or "")]
     deltas += [{"content": word} for word in _words(text)]
-    for index, (name, arguments) in enumerate(wanted):
-        function = {"name": name, "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments)}
-        deltas.append({"tool_calls": [{"index": index, "id": f"call_{next(_call_numbers)}", "function": function}]})
+    asked = [
+        (f"call_{next(_call_numbers)}", name, arguments if isinstance(arguments, str) else json.dumps(arguments))
+        for name, arguments in wanted
+    ]
+    for index, (id, name, arguments) in enumerate(asked):
+        deltas.append({"tool_calls": [{"index": index, "id": id, "function": {"name": name, "arguments": arguments}}]})
 
     def ending(request):
         usage = _usage(request, len(deltas), prompt_tokens, cached_tokens)
         return event(chunk({}, finish)) + event({"choices": [], "usage": usage}) + DONE
 
-    return Response([event(chunk(delta)) for delta in deltas], ending, **pacing)
+    said = Said(_words(reasoning or ""), _words(text), asked, finish, prompt_tokens, cached_tokens, len(deltas))
+    return Response([event(chunk(delta)) for delta in deltas], ending, said=said, **pacing)
 
 
 def fail(status, body="The scripted model failed.", headers=None):
@@ -131,6 +150,9 @@ class ScriptedModel:
         self.requests: list[Request] = []
         self.respond: Callable[[Request], Response] = self._next_in_script
         self.models = ["scripted"]
+        self.check: Callable[[Request], str | None] = lambda request: None
+        """Says why a request is refused with a 400, such as `vendor_rules.broken`."""
+        self.refusals: list[str] = []
         self.peak = 0
         self.connections = 0
         self._in_flight = 0
@@ -181,13 +203,16 @@ class ScriptedModel:
         if request.path.partition("?")[0] == "/v1/models":
             listing = {"object": "list", "data": [{"id": name, "object": "model"} for name in self.models]}
             return await _send(fail(200, listing), request, reader, writer)
-        if request.path.partition("?")[0] != "/v1/chat/completions":
+        if not request.api:
             return await _send(fail(404, "no such route"), request, reader, writer)
         self.requests.append(request)
+        if refusal := self.check(request):
+            self.refusals.append(refusal)
+            return await _send(fail(400, refusal), request, reader, writer)
         self._in_flight += 1
         self.peak = max(self.peak, self._in_flight)
         try:
-            return await _send(self.respond(request), request, reader, writer)
+            return await _send(self.respond(request).for_(request), request, reader, writer)
         finally:
             self._in_flight -= 1
 

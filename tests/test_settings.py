@@ -90,3 +90,38 @@ def test_the_http_token_is_a_secret_even_if_it_is_made_later(folder):
     token = load_token(Settings(home=folder))
 
     assert settings.secrets == [token]
+
+
+def test_a_claude_model_and_anthropics_key_are_enough_and_a_gateway_stays_in_use(monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "sk-ant-0123456789")
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-0123456789")
+
+    def endpoint(**flags):
+        settings = Settings.load(model="claude-sonnet-4-5", **flags)
+        assert "sk-ant-0123456789" in settings.secrets
+        return settings.base_url, settings.api, settings.api_key
+
+    assert endpoint() == ("https://api.anthropic.com/v1", None, "sk-ant-0123456789")
+    assert endpoint(base_url="http://127.0.0.1:1/v1") == ("http://127.0.0.1:1/v1", None, None)
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", "http://127.0.0.1:2")
+    assert endpoint() == ("http://127.0.0.1:2/v1", "messages", "sk-ant-0123456789")
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:3/v1")
+    assert endpoint() == ("http://127.0.0.1:3/v1", None, "sk-0123456789")
+
+
+def test_each_named_model_has_its_own_key_and_all_are_secrets(folder):
+    (folder / ".env").write_text("LOCAL_KEY=local-0123456789\nANTHROPIC_API_KEY=sk-ant-0123456789")
+    (folder / "perdure.toml").write_text(
+        'api_key = "main-0123456789"\n[models.big]\nmodel = "claude-opus-4-5"\n'
+        '[models.local]\nbase_url = "http://127.0.0.1:1/v1"\napi_key = "${LOCAL_KEY}"\n'
+        '[models.open]\nbase_url = "http://127.0.0.1:2/v1"'
+    )
+
+    settings = Settings.load()
+
+    keys = {each.model: each.api_key for each in settings.models.values()}
+    assert keys == {"claude-opus-4-5": "sk-ant-0123456789", "local": "local-0123456789", "open": None}
+    assert {"sk-ant-0123456789", "local-0123456789"} < {*settings.secrets}
+    (folder / ".env").unlink()
+    with pytest.raises(SettingsError, match="set the variable LOCAL_KEY"):
+        Settings.load()

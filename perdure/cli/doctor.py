@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Awaitable
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
 from dataclasses import asdict, dataclass
 from typing import Annotated, Literal
 
@@ -14,13 +14,13 @@ from perdure.cli import screen
 from perdure.cli.options import Json
 from perdure.cluster import Cluster
 from perdure.errors import PerdureError, SettingsError
-from perdure.provider import Ask, Endpoint, ProviderError
+from perdure.provider import Ask, Models, ProviderError
 from perdure.settings import EMBEDDED, Settings
 from perdure.store import Store, workers
 from perdure.tools import Toolbox, salvage
-from perdure.types.messages import Message
+from perdure.types.messages import Message, ToolSpec
 from perdure.worker import embedded
-from perdure.worker.runtime import open_endpoint, require_model
+from perdure.worker.runtime import open_models, require_model
 
 _MARKS = {"ok": ("✓", "green"), "note": ("-", "yellow"), "problem": ("✗", "red")}
 _MODEL_FIXES = {
@@ -29,6 +29,11 @@ _MODEL_FIXES = {
     "model": "Check PERDURE_MODEL, and that PERDURE_BASE_URL includes its /v1.",
     "transient": "Check PERDURE_BASE_URL, and that the endpoint is up.",
 }
+_TOOL = ToolSpec(
+    name="look_up",
+    description="Look a word up.",
+    parameters={"type": "object", "properties": {"word": {"type": "string"}}, "required": ["word"]},
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Finding:
 
 async def doctor(
     *,
-    ask: Annotated[bool, Parameter(help="Ask the model for a word even if the endpoint lists it.")] = False,
+    ask: Annotated[bool, Parameter(help="Changes nothing: each model is always asked.")] = False,
     json: Json = False,
 ) -> int:
     """Check the settings, the store, Temporal, the workers and the model."""
@@ -63,7 +68,7 @@ async def doctor(
             report("Temporal", await _trying(_temporal(settings, parts)))
             if findings["store"].verdict == "ok":
                 report("workers", await _trying(_workers(settings)))
-            report("model", await _trying(_model(settings, parts, ask)))
+            report("model", await _trying(_model(settings, parts)))
     if json:
         screen.as_json({part.lower(): asdict(finding) for part, finding in findings.items()})
     if findings["settings"].verdict == "problem":
@@ -111,29 +116,30 @@ async def _workers(settings: Settings) -> Finding:
     return Finding("problem", f"None takes turns from the task queue {settings.task_queue}. {fix}")
 
 
-async def _model(settings: Settings, parts: embedded.Parts, ask: bool) -> Finding:
+async def _model(settings: Settings, parts: embedded.Parts) -> Finding:
     if settings.has_cluster and not settings.model_fields_set & {"model", "base_url", "api_key"}:
         return Finding("note", "none is set here, so it is up to the workers; run `perdure doctor` beside one")
     await require_model(settings)
     if settings.model == EMBEDDED and not embedded.is_imported(settings):
         return Finding("note", f"the first turn downloads {settings.embedded_model}, unless PERDURE_MODEL is set")
-    async with aclosing(await open_endpoint(settings, parts)) as endpoint:
-        try:
-            listed = await endpoint.models()
-        except ProviderError:
-            listed = []
-        if not ask and {settings.model, f"{settings.model}:latest"} & {*listed}:
-            return Finding("ok", f"the endpoint lists {settings.model}")
-        # Some endpoints list nothing, and some take names that they do not list. Only a call can tell.
-        return await _call(endpoint, settings.model, listed)
+    async with aclosing(await open_models(settings, parts)) as models:
+        findings = [await _call(models, name) for name in dict.fromkeys([settings.model, *settings.models])]
+    verdict = max((each.verdict for each in findings), key=list(_MARKS).index)
+    return Finding(verdict, "; ".join(each.detail for each in findings))
 
 
-async def _call(endpoint: Endpoint, model: str, listed: list[str]) -> Finding:
-    question = endpoint.encode([Message(role="user", content="Reply with the one word: ok")], None)
+async def _call(models: Models, name: str) -> Finding:
+    """With a tool, since some endpoints answer a plain question and refuse what a turn sends."""
+    question = Message(role="user", content="Reply with the one word: ok")
     try:
-        await endpoint.ask(Ask(model, "", question, [], "doctor"), lambda _: None)
+        await models.ask(Ask(name, "Be brief.", [question], [_TOOL], "doctor"), lambda _: None)
     except ProviderError as error:
-        offer = f" The endpoint has: {', '.join(listed[:50])}." if listed and model not in listed else ""
-        fix = _MODEL_FIXES.get(error.kind, "Check PERDURE_MODEL.")
-        return Finding("problem", f"{str(error).removesuffix('.')}. {fix}{offer}")
-    return Finding("ok", f"{model} answers")
+        listed = []
+        with suppress(ProviderError):
+            listed = await models.offered(name) if error.kind != "transient" else []
+        offer = f" The endpoint has: {', '.join(listed[:50])}." if listed and name not in listed else ""
+        fix = _MODEL_FIXES.get(error.kind, "Check PERDURE_MODEL and PERDURE_API.")
+        return Finding("problem", f"{name}: {str(error).removesuffix('.')}. {fix}{offer}")
+    model = models.chain(name)[0]
+    price = "" if model.priced else ", price unknown"
+    return Finding("ok", f"{name} answers in {models.api_of(name)}, window {model.window:,}{price}")

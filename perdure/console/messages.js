@@ -5,6 +5,8 @@ import { markdown } from "./markdown.js";
 
 export const userMessage = (text) => element("p.user", {}, text);
 
+export const attached = (files) => element("p.note", {}, `Attached: ${files.map(({ name }) => name).join(", ")}`);
+
 export class Prose {
   node = element("div.prose");
   #text = "";

@@ -3,7 +3,7 @@
 import { Card } from "./card.js";
 import { element } from "./dom.js";
 import { events } from "./events.js";
-import { Prose, Reasoning, userMessage } from "./messages.js";
+import { attached, Prose, Reasoning, userMessage } from "./messages.js";
 
 const RECALLED_TURNS = 20;
 
@@ -13,8 +13,9 @@ export class Saved {
 
   constructor(messages) {
     const awaited = []; // results come in call order, and providers reuse call ids
-    for (const { role, content, reasoning_content, tool_calls = [] } of messages) {
+    for (const { role, content, attachments, reasoning_content, tool_calls = [] } of messages) {
       if (role === "user") this.node.append(userMessage(content));
+      if (role === "user" && attachments) this.node.append(attached(attachments));
       if (reasoning_content) this.node.append(new Reasoning().add(reasoning_content).node);
       if (role === "assistant" && content.trim()) this.node.append(new Prose().add(content).node);
       for (const { function: called } of tool_calls) {

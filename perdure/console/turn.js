@@ -81,6 +81,10 @@ export class LiveTurn {
       case "steered":
         [...this.#unseen.children].find((node) => node.textContent === value.text)?.remove();
         return this.#add(userMessage(value.text));
+      case "model_changed":
+        return this.#add(element("p.note", {}, `Asking ${value.model} instead. ${value.reason}`));
+      case "left_out":
+        return this.#add(element("p.note", {}, `${value.model} is asked without ${value.name}. ${value.reason}`));
       case "compacted":
         return this.#add(element("p.note", {}, "Older messages were summarised for the model."));
     }

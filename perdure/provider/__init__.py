@@ -1,7 +1,7 @@
-"""The chat/completions client: one tolerant reader on the way in, one table of profiles on the way out."""
+"""Asking models, in three APIs, from one transcript. `Models` is the way in."""
 
-from perdure.provider.endpoint import Ask, Endpoint
+from perdure.provider.asks import Ask, Delta, ModelInfo, Reply
 from perdure.provider.failures import ProviderError
-from perdure.provider.reader import Delta, Reply
+from perdure.provider.models import Models
 
-__all__ = ["Ask", "Delta", "Endpoint", "ProviderError", "Reply"]
+__all__ = ["Ask", "Delta", "ModelInfo", "Models", "ProviderError", "Reply"]

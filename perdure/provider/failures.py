@@ -4,6 +4,7 @@ import json
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, Literal
 
@@ -22,18 +23,26 @@ _CODES: dict[str, Kind] = {
     "model_decommissioned": "model",
     "invalid_model": "model",
     "content_filter": "rejected",
+    "billing_error": "quota",
+    "usage_limit_reached": "quota",
+    "request_too_large": "overflow",
 }
 _WORDS: dict[Kind, str] = {
-    "overflow": "prompt is too long|input token count|maximum (prompt|context) length|reduce the length|token limit",
-    "quota": "spending limit|credit balance",
+    "overflow": "prompt is too long|input token count|maximum (prompt|context) length|reduce the length|token limit"
+    "|exceeds? (the )?(available )?context",
+    "quota": "spend(ing)? limit|usage limit|credit balance",
+    # Some servers say these under 404 or 500, but only another request can help.
+    "rejected": "image input|support (image|vision|multimodal)|multimodal (data|model)|item with id .* not found",
     "auth": "api key (not valid|expired)|(incorrect|invalid) api key",
     "model": r"(invalid|unknown|not a valid) model|model( \S+)? (does not exist|not exist|not found)",
 }
 _STATUSES: dict[int, Kind] = {401: "auth", 403: "auth", 404: "model", 405: "model", 413: "overflow"}
 _WINDOW = re.compile(
-    r'(?:"n_ctx": |maximum (?:context|prompt) length is |tokens allowed \(?|token limit: |\bLimit )(\d{3,9})\b'
+    r'(?:"n_ctx": |maximum (?:context|prompt) length is |tokens allowed \(?|token limit: |\bLimit:? |\+ \d+ > )'
+    r"(\d{3,9})\b"
     r"|\b(\d{3,9}) maximum"
 )
+_ALLOWANCE = re.compile(r"Limit:? (\d{3,9}),(?: Used:? \d+,)? Requested:? ~?(\d{3,9})")
 _DELAY = re.compile(r'(?:"retryDelay": "|(?:try again|retry) (?:in|after) )((?:\d+(?:\.\d+)? ?(?:ms|s|m|h))+)', re.I)
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
@@ -41,13 +50,17 @@ _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 class ProviderError(Exception):
     """A model call failed. `kind` says what can be done about it, and the text says why."""
 
-    def __init__(self, kind: Kind, reason: str, retry_after: float | None = None, window: int | None = None) -> None:
+    def __init__(
+        self, kind: Kind, reason: str, retry_after: float | None = None, window: int | None = None, said: str = ""
+    ) -> None:
         super().__init__(reason)
         self.kind = kind
         self.retry_after = retry_after
         """The seconds that the provider asked us to wait."""
         self.window = window
         """After an overflow, the number of tokens that would fit, if the provider said."""
+        self.said = said
+        """The provider's whole error, in which it may name a part of the request. It stays in this package."""
 
 
 def error_in(body: Any) -> Any:
@@ -72,9 +85,9 @@ def from_response(status: int, headers: Mapping[str, str], text: str) -> Provide
 def classify(error: Any, status: int | None = None, headers: Mapping[str, str] | None = None) -> ProviderError:
     """`status` is None for an error inside a 200, which may carry one as its code."""
     fields = error if isinstance(error, dict) else {"message": error}
-    message = fields.get("message") or fields.get("detail") or error or "no reason given"
-    message = message if isinstance(message, str) else json.dumps(message, ensure_ascii=False)
-    codes = [str(fields.get(name)) for name in ("code", "type", "status_code")]
+    layers = [fields, *_upstream(fields)]
+    message = ": ".join(map(_message, layers))
+    codes = [str(layer.get(name)) for layer in layers for name in ("code", "type", "status_code")]
     status = status or next((int(code) for code in codes if re.fullmatch("[45][0-9][0-9]", code)), None)
     whole = json.dumps(fields)[:20_000]
     kind = _kind(status, codes, whole)
@@ -85,13 +98,34 @@ def classify(error: Any, status: int | None = None, headers: Mapping[str, str] |
         f"The provider answered {status or 'with an error'}: {message}",
         retry_after=None if wait is None else min(max(wait, 0), LONGEST_WAIT),
         window=int(window[1] or window[2]) if window else None,
+        said=whole,
     )
 
 
+def _upstream(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """The error that OpenRouter got from the provider behind it."""
+    raw = metadata.get("raw") if isinstance(metadata := fields.get("metadata"), dict) else None
+    with suppress(ValueError, TypeError):
+        raw = json.loads(raw or "")
+    raw = error_in(raw) or raw
+    return [raw if isinstance(raw, dict) else {"message": raw}] if raw else []
+
+
+def _message(fields: dict[str, Any]) -> str:
+    message = fields.get("message", fields.get("detail", fields)) or fields.get("code") or "no reason given"
+    return message if isinstance(message, str) else json.dumps(message, ensure_ascii=False)
+
+
 def _kind(status: int | None, codes: list[str], whole: str) -> Kind:
+    if re.search('"flagged_input"|requires moderation|input was flagged', whole):
+        return "rejected"
     if known := next((_CODES[code] for code in codes if code in _CODES), None):
         return known
     if status == 402 or re.search(r'"quotaId": "[^"]*PerDay', whole):
+        return "quota"
+    if (allowance := _ALLOWANCE.search(whole)) and int(allowance[2]) > int(allowance[1]):
+        return "overflow"  # one request is more than a whole minute allows, so waiting cannot help
+    if re.search("reached your .{0,40}(usage|spend(ing)?) limit", whole):
         return "quota"
     # A rate limit may speak of billing or of token limits. Under 413 it is one request that can never fit.
     if status in (408, 429) or ("rate_limit_exceeded" in codes and status != 413):
@@ -99,7 +133,7 @@ def _kind(status: int | None, codes: list[str], whole: str) -> Kind:
     if worded := next((kind for kind, words in _WORDS.items() if re.search(words, whole, re.I)), None):
         return worded
     if status is None:
-        return "rejected" if "invalid_request_error" in codes else "transient"
+        return "rejected" if any(code.startswith("invalid_") for code in codes) else "transient"
     # A redirect, like a 404, means a wrong URL, which a person can mend.
     return _STATUSES.get(status, "model" if status < 400 else "rejected" if status < 500 else "transient")
 

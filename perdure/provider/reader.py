@@ -1,122 +1,114 @@
-"""One tolerant reader: it folds the chunks of any provider's stream into a reply."""
+"""What the readers of all three APIs share: folding deltas into a reply that is valid to store and to send back."""
 
 import json
+import re
 import uuid
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from pydantic_core import from_json
 
-from perdure.provider.failures import ProviderError, classify, error_in
+from perdure.provider.asks import Delta, Reply
+from perdure.provider.failures import ProviderError
+from perdure.provider.prices import Counts
 from perdure.text import clean, headline
-from perdure.types.messages import Function, Message, ToolCall, Usage
+from perdure.types.messages import Block, Function, Message, ToolCall
 
-_DETAIL_TEXTS = ("text", "summary")
+Kind = Literal["text", "reasoning"]
 
+UNPARSED = "unparsed_"
+"""How the id begins of a call that the provider could not parse."""
 
-class Delta(NamedTuple):
-    kind: Literal["text", "reasoning"]
-    text: str
-
-
-@dataclass(frozen=True)
-class Reply:
-    message: Message
-    usage: Usage | None = None
-    cut_off: bool = False
-    """The model ran out of room. Its tool calls, which may be incomplete, are dropped."""
-    malformed: dict[int, str] = field(default_factory=dict)
-    """By position, what to tell the model about each call whose arguments were not a JSON object."""
+_FILTERED = re.compile("content_filter|refusal|safety|recitation|prohibited_content|blocklist|spii|sensitive")
+_CUT_OFF = re.compile("length|model_length|max_(output_)?tokens|model_context_window_exceeded|pause_turn|incomplete")
+_GIVEN_UP = re.compile("error|network_error|insufficient_system_resource|abort|cancelled")
 
 
 @dataclass
-class _Call:
+class Call:
     id: str = ""
     name: str = ""
     arguments: list[str] = field(default_factory=list)
     extra_content: Any = None
+    problem: str | None = None
 
 
-class Reader:
+class Reader(ABC):
     """`feed` it each chunk, then `flush` it and take its `reply`."""
 
     def __init__(self) -> None:
         self.size = 0
         """About how many characters the reply holds. Keep-alives and hollow chunks add nothing."""
         self.finish: str | None = None
-        self._texts: dict[str, list[str]] = {}
-        self._halves: dict[Literal["text", "reasoning"], str] = {}
-        self._details: list[dict[str, Any]] = []
-        self._calls: list[_Call] = []
-        self._by_index: dict[int, _Call] = {}
-        self._usage: Usage | None = None
+        self.counts: Counts | None = None
+        self._is_reasoning = False
+        self._calls: list[Call] = []
+        self._texts: dict[Kind, list[str]] = {}
+        self._halves: dict[Kind, str] = {}
+        self._tags = _ThinkTags()
 
-    def feed(self, chunk: Any) -> list[Delta]:
-        if error := error_in(chunk):
-            raise classify(error)
-        choice = (chunk.get("choices") or [{}])[0]
-        if error := choice.get("error"):
-            raise classify(error)
-        if usage := chunk.get("usage") or choice.get("usage") or (chunk.get("x_groq") or {}).get("usage"):
-            self._usage = _usage(usage)
-        self.finish = choice.get("finish_reason") or self.finish
-        delta = choice.get("delta") or {}
-        for call in delta.get("tool_calls") or ():
-            self._add_call(call)
-        return [*self._add_reasoning(delta), *self._add_content(delta.get("content") or delta.get("refusal"))]
+    @abstractmethod
+    def feed(self, chunk: Any) -> list[Delta]: ...
 
+    @abstractmethod
     def feed_whole(self, body: Any) -> list[Delta]:
-        """Read an answer that was not streamed as if it were one chunk."""
-        if not error_in(body):
-            choice = body["choices"][0]
-            message = choice["message"]
-            calls = [{**call, "index": index} for index, call in enumerate(message.get("tool_calls") or ())]
-            choice.update(delta={**message, "tool_calls": calls}, finish_reason=choice.get("finish_reason") or "stop")
-        return self.feed(body)
+        """Read an answer that was not streamed."""
+
+    @abstractmethod
+    def _signed(self) -> dict[str, Any]:
+        """The message's fields that hold what the API wants back."""
+
+    @property
+    def is_pondering(self) -> bool:
+        """Whether a long silence is to be expected: the reply has yet to begin, or is inside a block of reasoning."""
+        return self._is_reasoning or not self.size
+
+    def done(self) -> None:
+        """The stream says that it is over. With its usage, it is whole even if it gave no finish reason."""
+        if self.counts:
+            self.finish = self.finish or "stop"
+
+    def give_up_on_calls(self, name: str, problem: str) -> None:
+        """The provider could not parse the model's call, so one stands in for it whose result says so."""
+        self._calls = [Call(id=UNPARSED + uuid.uuid4().hex[:24], name=name, problem=problem)]
+        self.finish = "tool_calls"
 
     def flush(self) -> list[Delta]:
-        """Give up on surrogate pairs whose second half never came."""
+        """Give up on tags and surrogate pairs whose second half never came."""
+        deltas = [delta for held in self._tags.flush() for delta in self._keep(*held)]
         kinds = [kind for kind, half in self._halves.items() if half]
         self._halves.clear()
-        return [delta for kind in kinds for delta in self._add_text(kind, "\ufffd")]
+        return deltas + [delta for kind in kinds for delta in self._keep(kind, "\ufffd")]
 
-    def reply(self) -> Reply:
+    def reply(self, model: str) -> Reply:
         if self.finish is None:
             raise ProviderError("transient", "The model's reply broke off before its end.")
-        if self.finish in ("error", "insufficient_system_resource"):
+        finish = self.finish.lower()
+        if _GIVEN_UP.match(finish):
             raise ProviderError("transient", f"The provider gave up on the reply ({self.finish}).")
-        if self.finish == "content_filter":
-            raise ProviderError("rejected", "The provider's content filter stopped the reply.")
-        cut_off = self.finish in ("length", "model_length")
+        if _FILTERED.match(finish):
+            raise ProviderError("rejected", f"The provider's content filter stopped the reply ({self.finish}).")
+        cut_off = bool(_CUT_OFF.match(finish))
         calls, malformed = _settle([] if cut_off else self._calls)
         message = Message(
             role="assistant",
             content="".join(self._texts.get("text", ())),
             tool_calls=calls or None,
             reasoning_content="".join(self._texts["reasoning"]) if "reasoning" in self._texts else None,
-            reasoning_details=[_join_detail(detail) for detail in self._details] or None,
+            **self._signed(),
         )
-        return Reply(message, self._usage, cut_off, malformed)
+        return Reply(message, model, cut_off=cut_off, malformed=malformed)
 
-    def _add_content(self, content: Any, kind: Literal["text", "reasoning"] = "text") -> list[Delta]:
-        if not isinstance(content, list):
-            return self._add_text(kind, content) if content else []
-        deltas = []
-        for part in content:
-            deltas += self._add_content(part.get("thinking"), "reasoning") + self._add_content(part.get("text"), kind)
-        return deltas
-
-    def _add_reasoning(self, delta: Any) -> list[Delta]:
-        # OpenRouter gives the same words twice, as `reasoning` and in the details.
-        detailed = "".join([self._add_detail(detail) for detail in delta.get("reasoning_details") or ()])
-        if text := delta.get("reasoning_content") or delta.get("reasoning") or detailed:
-            return self._add_text("reasoning", text)
-        if delta.get("reasoning_content") == "":
-            self._texts.setdefault("reasoning", [])
-        return []
-
-    def _add_text(self, kind: Literal["text", "reasoning"], text: str) -> list[Delta]:
+    def _add(self, kind: Kind, text: str | None) -> list[Delta]:
+        if not text:
+            return []
         self.size += len(text)
+        if kind == "reasoning" or self._tags.are_past:
+            return self._keep(kind, text)
+        return [delta for piece in self._tags.feed(text) for delta in self._keep(*piece)]
+
+    def _keep(self, kind: Kind, text: str) -> list[Delta]:
         text = self._halves.pop(kind, "") + text
         if "\ud800" <= text[-1] <= "\udbff":
             text, self._halves[kind] = text[:-1], text[-1]
@@ -124,48 +116,56 @@ class Reader:
         self._texts.setdefault(kind, []).append(text)
         return [Delta(kind, text)] if text else []
 
-    def _add_detail(self, part: dict[str, Any]) -> str:
-        self.size += len(str(part))
-        key = part.get("type"), part.get("index")
-        detail = next((each for each in reversed(self._details) if (each.get("type"), each.get("index")) == key), None)
-        # An encrypted block is whole, and a signature closes a block of text.
-        if detail is None or part.get("data") or (detail.get("signature") and part.get("text")):
-            self._details.append(detail := {})
-        for name, value in part.items():
-            if name in _DETAIL_TEXTS:
-                detail.setdefault(name, []).append(value or "")
-            elif value or name not in detail:
-                detail[name] = value
-        return "".join(part.get(name) or "" for name in _DETAIL_TEXTS)
 
-    def _add_call(self, part: dict[str, Any]) -> None:
-        function = part.get("function") or {}
-        call_id = "" if part.get("id") is None else str(part["id"])
-        arguments = function.get("arguments")
-        if not isinstance(arguments, str):
-            arguments = "" if arguments is None else json.dumps(arguments, ensure_ascii=False)
-        index = part.get("index")
-        call = self._continued(index, call_id)
-        if call is None:
-            self._calls.append(call := _Call())
-            self.size += 256
-        if index is not None:
-            self._by_index[index] = call
-        call.id = call.id or call_id
-        call.name = call.name or function.get("name") or ""
-        call.arguments.append(arguments)
-        self.size += len(arguments)
-        if extra_content := part.get("extra_content"):
-            call.extra_content = extra_content
-            self.size += len(str(extra_content))
+class _ThinkTags:
+    """Takes `<think>…</think>` at the start of a text as reasoning, however the deltas cut the tags."""
 
-    def _continued(self, index: int | None, call_id: str) -> _Call | None:
-        """The call that a delta with this index and id adds to, or None if it starts one."""
-        candidates = reversed(self._calls) if index is None else filter(None, [self._by_index.get(index)])
-        return next((call for call in candidates if not call_id or call.id in (call_id, "")), None)
+    def __init__(self) -> None:
+        self._place: Literal["before", "inside", "after", "past"] = "before"
+        self._held = ""
+
+    @property
+    def are_past(self) -> bool:
+        return self._place == "past"
+
+    def feed(self, text: str) -> list[Delta]:
+        text, self._held, thought = self._held + text, "", ""
+        if self._place == "before":
+            if text.lstrip().startswith("<think>"):
+                self._place, text = "inside", text.lstrip().removeprefix("<think>")
+            elif "<think>".startswith(text.lstrip()) and len(text) < 64:
+                self._held = text
+                return []
+            else:
+                self._place = "past"
+        if self._place == "inside":
+            thought, closed, text = text.partition("</think>")
+            if closed:
+                self._place = "after"
+            elif (start := thought.rfind("<")) >= 0 and "</think>".startswith(thought[start:]):
+                thought, self._held = thought[:start], thought[start:]
+        if self._place == "after" and (text := text.lstrip()):
+            self._place = "past"
+        return [delta for delta in (Delta("reasoning", thought), Delta("text", text)) if delta.text]
+
+    def flush(self) -> list[Delta]:
+        held, self._held = self._held, ""
+        return [Delta("reasoning" if self._place == "inside" else "text", held)] if held else []
 
 
-def _settle(parts: list[_Call]) -> tuple[list[ToolCall], dict[int, str]]:
+def as_text(arguments: Any) -> str:
+    if isinstance(arguments, str):
+        return arguments
+    return "" if arguments is None else json.dumps(arguments, ensure_ascii=False)
+
+
+def worth_keeping(blocks: list[Block]) -> dict[str, Any]:
+    """The order of a reply matters only if it has something that the transcript's own fields do not."""
+    matters = any(block.kind == "reasoning" or "phase" in block.fields for block in blocks)
+    return {"blocks": blocks} if matters else {}
+
+
+def _settle(parts: list[Call]) -> tuple[list[ToolCall], dict[int, str]]:
     """Make each call valid to store and to send back."""
     calls: dict[str, ToolCall] = {}
     malformed = {}
@@ -174,14 +174,16 @@ def _settle(parts: list[_Call]) -> tuple[list[ToolCall], dict[int, str]]:
         if not 0 < len(call_id) <= 64 or call_id in calls:
             call_id = f"call_{uuid.uuid4().hex[:24]}"
         arguments = _mend("".join(part.arguments)).strip() or "{}"
-        if problem := _not_an_object(arguments):
+        if part.problem:
+            malformed[position] = f"The call was malformed, and did not run. Make it again. {part.problem}"
+        elif problem := _not_an_object(arguments):
             malformed[position] = (
                 f"The call did not run: its arguments must be a JSON object, but {problem}. "
                 f"They began: {headline(arguments, 200)}"
             )
             arguments = "{}"
         function = Function(name=_mend(part.name)[:128] or "unnamed", arguments=arguments)
-        calls[call_id] = ToolCall(id=call_id, function=function, extra_content=_mend_json(part.extra_content))
+        calls[call_id] = ToolCall(id=call_id, function=function, extra_content=mend_json(part.extra_content))
     return list(calls.values()), malformed
 
 
@@ -193,20 +195,6 @@ def _not_an_object(arguments: str) -> str | None:
     return None if isinstance(value, dict) else "they are another JSON value"
 
 
-def _usage(usage: dict[str, Any]) -> Usage:
-    details = usage.get("prompt_tokens_details") or {}
-    cached = details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or usage.get("cached_tokens")
-    return Usage(
-        prompt_tokens=usage.get("prompt_tokens") or 0,
-        cached_tokens=cached or 0,
-        completion_tokens=usage.get("completion_tokens") or 0,
-    )
-
-
-def _join_detail(detail: dict[str, Any]) -> Any:
-    return _mend_json({name: "".join(value) if name in _DETAIL_TEXTS else value for name, value in detail.items()})
-
-
 def _mend(text: str) -> str:
     """Join the halves of surrogate pairs that arrived apart, and replace what cannot be stored."""
     if not text.isascii():
@@ -214,5 +202,5 @@ def _mend(text: str) -> str:
     return clean(text)
 
 
-def _mend_json(value: Any) -> Any:
+def mend_json(value: Any) -> Any:
     return json.loads(_mend(json.dumps(value, ensure_ascii=False)))

@@ -4,26 +4,42 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, contextmanager
+from typing import NamedTuple
 
 import httpx
 from httpx_sse import EventSource
 
+from perdure.provider.asks import Delta
 from perdure.provider.failures import ProviderError
-from perdure.provider.reader import Delta, Reader
+from perdure.provider.reader import Reader
 
 MAX_REPLY = 16 * 2**20
 _WAIT_FOR_USAGE = 5.0
 _WAIT_FOR_EOF = 0.25
 # The reader takes JSON as it comes, and raises one of these at what has no known shape at all.
-_SHAPELESS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
+_SHAPELESS = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError)
+
+
+class Patience(NamedTuple):
+    """How many seconds of silence are a stall."""
+
+    first: float
+    later: float
+
+    def with_(self, reader: Reader) -> float:
+        return self.first if reader.is_pondering else self.later
 
 
 async def receive(
-    response: httpx.Response, reader: Reader, timer: asyncio.Timeout, stall: float, on_delta: Callable[[Delta], None]
+    response: httpx.Response,
+    reader: Reader,
+    timer: asyncio.Timeout,
+    patience: Patience,
+    on_delta: Callable[[Delta], None],
 ) -> None:
     """Feed a stream, or an answer in plain JSON, to `reader`."""
     if "text/event-stream" in response.headers.get("content-type", ""):
-        await _follow(response, reader, timer, stall, on_delta)
+        await _follow(response, reader, timer, patience, on_delta)
         return
     data = await response.aread()
     with readable():
@@ -33,7 +49,11 @@ async def receive(
 
 
 async def _follow(
-    response: httpx.Response, reader: Reader, timer: asyncio.Timeout, stall: float, on_delta: Callable[[Delta], None]
+    response: httpx.Response,
+    reader: Reader,
+    timer: asyncio.Timeout,
+    patience: Patience,
+    on_delta: Callable[[Delta], None],
 ) -> None:
     """Only real deltas put `timer` back, since keep-alives can go on for ever."""
     now = asyncio.get_running_loop().time
@@ -42,6 +62,7 @@ async def _follow(
         async for event in events:
             data = event.data.strip()
             if data == "[DONE]":
+                reader.done()
                 # Reading on to the end of the body lets the connection be used again.
                 if reader.finish:
                     timer.reschedule(now() + _WAIT_FOR_EOF)
@@ -49,7 +70,7 @@ async def _follow(
                 return
             if not data or event.event == "ping":
                 continue
-            before = reader.size, reader.finish
+            before = reader.size, reader.finish, reader.is_pondering
             try:
                 chunk = json.loads(data)
                 deltas = reader.feed({"error": chunk} if event.event == "error" and "error" not in chunk else chunk)
@@ -61,7 +82,8 @@ async def _follow(
                 raise _too_large()
             for delta in deltas:
                 on_delta(delta)
-            if (reader.size, reader.finish) != before:
+            if (reader.size, reader.finish, reader.is_pondering) != before:
+                stall = patience.with_(reader)
                 response.stream.unread = 0
                 deadline = now() + (min(stall, _WAIT_FOR_USAGE) if reader.finish else stall)
                 if abs(deadline - (timer.when() or 0)) > stall / 100:  # a new timer for each token is dear
@@ -93,7 +115,7 @@ def _too_large() -> ProviderError:
 
 
 def _garbled() -> ProviderError:
-    reason = "The answer is not in the chat/completions format. If this lasts, check PERDURE_BASE_URL."
+    reason = "The answer is not in the API's format. If this lasts, check PERDURE_BASE_URL and PERDURE_API."
     return ProviderError("transient", reason)
 
 

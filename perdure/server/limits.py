@@ -11,8 +11,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from perdure.server.problems import problem
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
+MAX_BODY_BYTES_WITH_ATTACHMENTS = 32 * 1024 * 1024
 MAX_DEPTH = 64
 
+_TAKE_ATTACHMENTS = ("/v1/turns", "/v1/chat/completions", "/ag-ui")
 _STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _STEP)
 
@@ -63,11 +65,12 @@ def _check_path(raw: bytes) -> None:
 
 
 async def _read(request: Request) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
+    limit = MAX_BODY_BYTES_WITH_ATTACHMENTS if request.scope["path"] in _TAKE_ATTACHMENTS else MAX_BODY_BYTES
+    _check_size(int(request.headers.get("content-length", 0)), limit)
     body, nesting = bytearray(), Nesting()
     async for piece in request.stream():
         body += piece
-        _check_size(len(body))
+        _check_size(len(body), limit)
         if nesting.deepest(piece) > MAX_DEPTH:
             raise HTTPException(422, f"The body is nested more than {MAX_DEPTH} levels deep. Flatten it.")
     if body and not re.match(r"application/json\s*(;|$)", request.headers.get("content-type", "").lower()):
@@ -75,6 +78,6 @@ async def _read(request: Request) -> bytes:
     return bytes(body)
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise HTTPException(413, "The body is over the limit of 8 MiB. Put long texts in files in the workspace.")
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise HTTPException(413, f"The body is over the limit of {limit >> 20} MiB. Put large files in the workspace.")

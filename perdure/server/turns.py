@@ -7,10 +7,22 @@ from typing import Annotated
 from fastapi import APIRouter, Body, Header, Query, Request
 from pydantic import BaseModel, Field
 
+from perdure.attachments import Attachment
 from perdure.client import Client
 from perdure.server.holding import STREAMS, EventStream, hold
 from perdure.server.parameters import Paging, Perdure, Strict
-from perdure.types.turns import Answer, EndReason, Line, Page, PauseReason, Status, Turn, TurnRequest, UserText
+from perdure.types.turns import (
+    MAX_ATTACHMENTS,
+    Answer,
+    EndReason,
+    Line,
+    Page,
+    PauseReason,
+    Status,
+    Turn,
+    TurnRequest,
+    UserText,
+)
 
 router = APIRouter(prefix="/v1/turns", tags=["turns"])
 
@@ -24,6 +36,13 @@ class Filters(Paging):
     """All of these, each as `key=value`."""
 
 
+class NewTurn(TurnRequest, frozen=True):
+    """What starts a turn. A field that is None comes from the worker's settings."""
+
+    attachments: list[Attachment] = Field(default=[], max_length=MAX_ATTACHMENTS)  # type: ignore[assignment]
+    """Images and PDFs."""
+
+
 class Stopped(BaseModel):
     stopped: bool
 
@@ -35,6 +54,7 @@ class Retry(Strict):
     max_steps: int | None = None
     max_tokens: int | None = None
     max_seconds: float | None = None
+    max_cost: float | None = None
 
 
 class Steer(Strict):
@@ -42,7 +62,7 @@ class Steer(Strict):
 
 
 @router.post("", status_code=202)
-async def start_turn(client: Perdure, body: Annotated[TurnRequest, Body(examples=[{"message": "Say hello."}])]) -> Turn:
+async def start_turn(client: Perdure, body: Annotated[NewTurn, Body(examples=[{"message": "Say hello."}])]) -> Turn:
     """Accept a turn. The same `turn_id` again gives the same turn. A full queue gives 429."""
     return await client.start(**dict(body))
 

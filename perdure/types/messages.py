@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field, JsonValue
+from pydantic.json_schema import SkipJsonSchema
 
 from perdure.text import cut
 
@@ -31,6 +32,30 @@ class ToolCall(BaseModel, frozen=True):
         return ToolCall(id=self.id, function=function)
 
 
+class AttachmentRef(BaseModel, frozen=True):
+    """An image or a PDF whose bytes are in the store."""
+
+    hash: str
+    media_type: str
+    name: str
+    size: int
+    """In bytes."""
+    tokens: int
+    """About how much of a window it takes."""
+    data: SkipJsonSchema[bytes | None] = Field(default=None, exclude=True, repr=False)
+    """The bytes, while they are on their way to the store. They are never serialised, so no history can hold them."""
+
+
+class Block(BaseModel, frozen=True):
+    """One part of a reply, in the order in which its API gave them."""
+
+    kind: Literal["reasoning", "text", "call"]
+    length: Omittable[int] = None
+    """For text, how many characters of the message's `content` it is."""
+    fields: dict[str, JsonValue] = {}
+    """What the API wants back untouched: for reasoning, the whole signed block."""
+
+
 class Message(BaseModel, frozen=True):
     role: Literal["user", "assistant", "tool"]
     content: str = ""
@@ -38,19 +63,39 @@ class Message(BaseModel, frozen=True):
     tool_call_id: Omittable[str] = None
     reasoning_content: Omittable[str] = None
     reasoning_details: Omittable[list[dict[str, JsonValue]]] = None
+    attachments: Omittable[list[AttachmentRef]] = None
+    blocks: Omittable[list[Block]] = None
+    left_out: Omittable[list[str]] = None
+    """What the request for this reply had to do without, and so later ones to the same `origin` do too."""
+    origin: Omittable[str] = None
+    """Names the endpoint and model that made this reply. Only they are sent its signed reasoning."""
+
+    @property
+    def is_signed(self) -> bool:
+        return bool(self.blocks or self.reasoning_details or any(call.extra_content for call in self.tool_calls or ()))
+
+    @property
+    def tokens(self) -> int:
+        """About how much of a window it takes."""
+        text = len(self.content) + sum(len(call.function.arguments) + 40 for call in self.tool_calls or ())
+        return 8 + text // 4 + sum(each.tokens for each in self.attachments or ())
 
 
 class Usage(BaseModel, frozen=True):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    cost: float | None = None
+    """In dollars. None if the cost of any of these tokens is unknown."""
 
     @property
     def total(self) -> int:
         return self.prompt_tokens + self.completion_tokens
 
     def __add__(self, other: Self) -> "Usage":
+        costs = [each.cost for each in (self, other) if each.total or each.cost is not None]
         return Usage(
+            cost=None if not costs or None in costs else round(sum(filter(None, costs)), 12),
             prompt_tokens=self.prompt_tokens + other.prompt_tokens,
             cached_tokens=self.cached_tokens + other.cached_tokens,
             completion_tokens=self.completion_tokens + other.completion_tokens,
@@ -70,6 +115,7 @@ class ToolResult(BaseModel, frozen=True):
 
     content: str
     outcome: Literal["ok", "error", "denied", "unknown", "interrupted"] = "ok"
+    attachments: Omittable[list[AttachmentRef]] = None
 
 
 def unpaired(messages: Sequence[Message]) -> str | None:

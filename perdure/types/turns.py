@@ -9,10 +9,11 @@ from typing import Annotated, Generic, Literal, TypeVar, get_args
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue
 
 from perdure.text import clean
-from perdure.types.messages import Message, ToolCall, Usage
+from perdure.types.messages import AttachmentRef, Message, ToolCall, Usage
 
 MAX_MESSAGE_BYTES = 1024 * 1024
 MAX_METADATA_BYTES = 16 * 1024
+MAX_ATTACHMENTS = 20
 TOO_LARGE = "is over the limit of"
 
 Status = Literal["queued", "running", "waiting", "paused", "completed", "stopped", "failed"]
@@ -69,6 +70,7 @@ class TurnRequest(BaseModel, frozen=True):
 
     message: UserText
     """The task: at most 1 MiB."""
+    attachments: Annotated[list[AttachmentRef], Field(max_length=MAX_ATTACHMENTS)] = []
     conversation_id: Id | None = None
     """The conversation to continue or create."""
     turn_id: Id | None = None
@@ -91,6 +93,8 @@ class TurnRequest(BaseModel, frozen=True):
     max_steps: Budget | None = None
     max_tokens: Budget | None = None
     max_seconds: Annotated[float, Field(ge=0, le=10**9)] | None = None
+    max_cost: Annotated[float, Field(ge=0, le=10**9)] | None = None
+    """In dollars, with the turn's children. It is refused for a model with no price."""
 
 
 class Approval(BaseModel, frozen=True):

@@ -1,15 +1,21 @@
 import json
 
-from tests.scripted_model import fail
+from tests.scripted_model import fail, say
 from tests.servers import free_port
 
 
-async def test_a_sound_set_up_passes_without_a_model_call(client, model, perdure):
-    report = json.loads((await perdure("doctor", "--json")).stdout)
+async def test_a_sound_set_up_passes_and_each_model_is_asked_with_a_tool(client, model, perdure):
+    model.script(say("ok"), say("ok"))
+    spare = {"spare": {"base_url": model.url, "api": "messages"}}
+
+    report = json.loads((await perdure("doctor", "--json", models=spare)).stdout)
 
     verdicts = {part: finding["verdict"] for part, finding in report.items()}
     assert verdicts == dict.fromkeys(["settings", "store", "temporal", "workers", "model"], "ok")
-    assert model.requests == []
+    assert [(each.api, len(each.body["tools"])) for each in model.requests] == [
+        ("chat_completions", 1),
+        ("messages", 1),
+    ]
 
 
 async def test_each_problem_comes_with_its_fix(model, perdure):

@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager, closing
 import pytest
 
 from perdure.errors import SettingsError
-from perdure.provider import Ask, Endpoint, ProviderError
+from perdure.provider import Ask, Models, ProviderError
 from perdure.settings import Settings
 from perdure.tools.toolbox import BUILT_IN
 from perdure.types.messages import Function, Message, ToolCall
@@ -21,13 +21,13 @@ TASK = Message(role="user", content="Read the file examples/launch.txt and tell 
 async def embedded(**settings):
     settings = Settings(**settings)
     with closing(Parts(settings)) as parts:
-        async with aclosing(Endpoint(settings, await parts.model())) as endpoint:
+        async with aclosing(Models(settings, embedded_url=await parts.model())) as endpoint:
             yield endpoint
 
 
 async def ask(endpoint, messages, tools=(), model="embedded"):
     deltas = []
-    request = Ask(model, Settings().system_prompt, endpoint.encode(messages, None), tools, "scope")
+    request = Ask(model, Settings().system_prompt, messages, tools, "scope")
     reply = await endpoint.ask(request, deltas.append)
     assert "".join(delta.text for delta in deltas) == reply.message.content
     return reply
@@ -55,7 +55,7 @@ async def test_the_wire_works_and_a_second_use_is_silent(tmp_path, capfd):
     assert unknown.value.kind == "model"
     capfd.readouterr()
     async with embedded(**small) as endpoint:
-        assert await endpoint.models() == ["embedded:latest"]
+        assert await endpoint.offered("embedded") == ["embedded:latest"]
     assert capfd.readouterr() == ("", "")
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from perdure.provider import Ask, Endpoint
+from perdure.provider import Ask, Models
 from perdure.settings import Settings
 from perdure.types.messages import Message
 from tests.scripted_model import ScriptedModel
@@ -9,18 +9,25 @@ from tests.scripted_model import ScriptedModel
 class Wire:
     """An endpoint, the scripted model behind it, and the deltas that came from it."""
 
-    def __init__(self, model, **settings):
+    def __init__(self, model, /, **settings):
         self.model = model
         self.deltas = []
-        settings = Settings(**{"model": "scripted", "base_url": model.url, **settings})
-        self.endpoint = Endpoint(settings, settings.base_url)
+        self.notices = []
+        self.files = {}
+        self.models = Models(Settings(**{"model": "scripted", "base_url": model.url, **settings}))
 
     async def ask(self, *responses, messages=None, scope="scope", name="scripted", system="Be brief.", tools=()):
         if responses:
             self.model.script(*responses)
         self.deltas.clear()
-        transcript = self.endpoint.encode(messages or [Message(role="user", content="Hi")], None)
-        return await self.endpoint.ask(Ask(name, system, transcript, tools, scope), self.deltas.append)
+        self.notices.clear()
+        messages = messages or [Message(role="user", content="Hi")]
+        self.files |= {file.hash: file.data for each in messages for file in each.attachments or () if file.data}
+        ask = Ask(name, system, messages, tools, scope, self._load)
+        return await self.models.ask(ask, self.deltas.append, self.notices.append)
+
+    async def _load(self, hash):
+        return self.files.get(hash)
 
     def streamed(self, kind):
         return "".join(delta.text for delta in self.deltas if delta.kind == kind)
@@ -41,7 +48,7 @@ async def connect():
 
         yield connect
         for wire in wires:
-            await wire.endpoint.aclose()
+            await wire.models.aclose()
 
 
 @pytest.fixture

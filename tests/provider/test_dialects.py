@@ -53,14 +53,6 @@ async def test_a_conversation_moves_to_any_provider(connect, story, provider):
     assert "".join(each["role"][0] for each in messages) == ("uattauaua" if bridged else "uattuua")
 
 
-@pytest.mark.parametrize("provider", PROFILES)
-async def test_encodings_concatenate(connect, story, provider):
-    encode = connect(provider=provider).endpoint.encode
-
-    for at in range(1, len(story) + 1):
-        assert encode(story[:at], None) + encode(story[at:], story[at - 1]) == encode(story, None)
-
-
 @pytest.mark.parametrize(
     ("provider", "pattern"), [("mistral", "[A-Za-z0-9]{9}"), ("openai", ".{1,40}"), ("anthropic", r"[\w-]+")]
 )
@@ -151,7 +143,7 @@ async def test_silent_truncation_by_ollama_is_logged(connect, caplog):
 async def test_models_are_listed(wire):
     wire.model.models = ["b", "a"]
 
-    assert await wire.endpoint.models() == ["a", "b"]
+    assert await wire.models.offered("scripted") == ["a", "b"]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ import pytest
 
 from perdure.errors import SettingsError
 from perdure.provider import ProviderError
-from tests.scripted_model import DONE, calls, chunk, fail, raw, say
+from perdure.types.messages import Message, ToolSpec
+from tests.scripted_model import DONE, Response, calls, chunk, event, fail, raw, say
 
 HI = chunk({"content": "Hi"})
 
@@ -50,6 +51,10 @@ KINDS = {
     "finish: error": (calls(("f", {}), finish="error"), "transient"),
     "finish: no resources": (calls(("f", {}), finish="insufficient_system_resource"), "transient"),
     "finish: content_filter": (calls(("f", {}), finish="content_filter"), "rejected"),
+    "finish: gemini's filter": (say("Hi", finish="content_filter: RECITATION"), "rejected"),
+    "openrouter's moderation": (coded(403, metadata={"reasons": ["x"], "flagged_input": "token limit"}), "rejected"),
+    "anthropic's spending cap": (fail(400, "You have reached your specified API usage limits."), "quota"),
+    "a minute's tokens, partly used": (fail(429, "TPM: Limit 30000, Used 29000, Requested 4000"), "transient"),
     "azure's filter": (coded(400, code="content_filter"), "rejected"),
     "a bad request": (fail(400), "rejected"),
     "mistral's detail": (fail(422, {"object": "error", "message": {"detail": [{"msg": "no"}]}}), "rejected"),
@@ -85,6 +90,15 @@ OVERFLOWS = {
     "openrouter": (fail(400, "This endpoint's maximum context length is 32768 tokens."), 32768),
     "groq": (fail(400, "Please reduce the length of the messages."), None),
     "kimi": (fail(400, "Your request exceeded model token limit: 262144"), 262144),
+    "openai's allowance": (
+        coded(429, "Request too large. TPM: Limit 30000, Requested 41000.", code="rate_limit_exceeded"),
+        30000,
+    ),
+    "with the output": (
+        fail(400, "input length and `max_tokens` exceed context limit: 190000 + 32000 > 200000"),
+        200000,
+    ),
+    "behind openrouter": (coded(400, metadata={"raw": '{"error":{"code":"context_length_exceeded"}}'}), None),
     "groq's allowance": (coded(413, "Limit 6000, Requested 9000", code="rate_limit_exceeded"), 6000),
 }
 
@@ -119,6 +133,39 @@ async def test_keep_alives_do_not_hide_a_stall(connect):
     error = await failure(connect(stall_timeout=0.2), endless)
 
     assert (error.kind, str(error)) == ("transient", "The model stalled: nothing came for 0.2 s.")
+
+
+async def test_the_first_delta_has_a_longer_allowance(connect):
+    release = threading.Event()
+    asyncio.get_running_loop().call_later(0.3, release.set)
+    late = Response(ending=lambda request: event(chunk({"content": "Hi"}, "stop")), hold=release)
+
+    assert (await connect(stall_timeout=0.1, first_delta_timeout=60).ask(late)).message.content == "Hi"
+    assert "0.6 s" in str(await failure(connect(stall_timeout=0.1), raw(hold=threading.Event())))
+
+
+@pytest.mark.parametrize("cause", ["No GPU is free.", '{"error": {"message": "No GPU is free."}}'])
+async def test_the_cause_behind_openrouter_is_shown(wire, cause):
+    error = await failure(wire, coded(502, "Provider returned error", metadata={"raw": cause}))
+
+    assert str(error) == "The provider answered 502: Provider returned error: No GPU is free."
+
+
+UNPARSED = {"error": {"code": "tool_use_failed", "message": "Bad call.", "failed_generation": "<function=g{"}}
+
+
+@pytest.mark.parametrize("response", [fail(400, UNPARSED), raw(HI, UNPARSED)], ids=["400", "in a stream"])
+async def test_a_call_that_the_provider_cannot_parse_is_malformed_a_few_times_at_most(wire, response):
+    tools = [ToolSpec(name=name, description="", parameters={}) for name in "fg"]
+    messages = [Message(role="user", content="Go")]
+    for _ in range(3):
+        reply = await wire.ask(response, messages=messages, tools=tools)
+        [call] = reply.message.tool_calls
+        assert call.function.name == "g" and "malformed" in reply.malformed[0]
+        messages += [reply.message, Message(role="tool", tool_call_id=call.id, content=reply.malformed[0])]
+
+    with pytest.raises(ProviderError, match="keeps making malformed tool calls"):
+        await wire.ask(response, messages=messages, tools=tools)
 
 
 async def test_a_slow_reply_is_no_stall(connect):

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perdure.provider import Ask, Endpoint
+from perdure.provider import Ask, Models
 from perdure.settings import Settings
-from perdure.types.messages import Usage
-from tests.scripted_model import DONE, ScriptedModel, calls, chunk, event, plain, raw, say
+from perdure.types.messages import Message, Usage
+from tests.scripted_model import DONE, ScriptedModel, calls, chunk, event, fail, plain, raw, say
 
 STOP = chunk({}, "stop")
 HI = chunk({"content": "Hi"})
@@ -100,6 +100,14 @@ TEXTS = {
     "half a chunk after the finish": ([HI, STOP, b'data: {"usa'], "Hi", None),
     "a split surrogate pair": ([chunk({"content": "a\ud83d"}), chunk({"content": "\ude00"}), STOP], "a😀", None),
     "unstorable text": ([chunk({"content": "\0\ude00a\ud83d"}), STOP], "\ufffd\ufffda\ufffd", None),
+    "think tags": (
+        [chunk({"content": each}) for each in ("\n<th", "ink>h", "m</", "think>\n", "\nHi")] + [STOP],
+        "Hi",
+        "hm",
+    ),
+    "an open think tag": ([chunk({"content": "<think>a <"}), STOP], "", "a <"),
+    "a later think tag": ([HI, chunk({"content": "<think>a</think>"}), STOP], "Hi<think>a</think>", None),
+    "half a think tag": ([chunk({"content": "<thin"}), STOP], "<thin", None),
     "nothing": ([STOP, DONE], "", None),
 }
 
@@ -144,7 +152,29 @@ async def test_the_last_usage_wins_wherever_it_is(wire, last):
     assert reply.usage == Usage(prompt_tokens=9, cached_tokens=4, completion_tokens=2)
 
 
-@pytest.mark.parametrize("finish", ["length", "model_length"])
+async def test_usage_and_done_make_a_reply_whole_without_a_finish_reason(wire):
+    reply = await wire.ask(raw(HI, {"usage": COUNTS}, DONE))
+
+    assert (reply.message.content, reply.usage.total) == ("Hi", 11)
+
+
+@pytest.mark.parametrize("api", ["chat_completions", "responses", "messages"])
+@pytest.mark.parametrize("absurd", [-1, 1e20, float("nan"), 10**400, "many", [3]])
+async def test_an_absurd_count_is_unknown(connect, api, absurd):
+    wire = connect(api=api, prices={"input": 1, "output": 1})
+    usage = {
+        "prompt_tokens": absurd,
+        "input_tokens": absurd,
+        "completion_tokens": 2,
+        "output_tokens": 2,
+        "cost": absurd,
+    }
+    body = {"choices": [{"message": {}}], "output": [], "content": [], "usage": usage}
+
+    assert (await wire.ask(fail(200, body))).usage == Usage(completion_tokens=2, cost=None)
+
+
+@pytest.mark.parametrize("finish", ["MAX_TOKENS", "length", "model_length"])
 async def test_a_cut_off_reply_keeps_its_text_and_loses_its_calls(wire, finish):
     reply = await wire.ask(calls(("f", {}), ("g", '{"n":'), text="So far", finish=finish))
 
@@ -195,13 +225,15 @@ def test_any_split_of_a_stream_gives_the_same_message():
         model.script(raw(*split(stream.encode(errors="backslashreplace"), data)))
         deltas = []
 
-        message = runner.run(endpoint.ask(Ask("scripted", "", b",{}", [], "scope"), deltas.append)).message
+        message = runner.run(
+            endpoint.ask(Ask("scripted", "", [Message(role="user")], [], "scope"), deltas.append)
+        ).message
 
         assert (message.content, message.reasoning_content) == (text, reasoning)
         assert [each.function.arguments for each in message.tool_calls] == [arguments]
         assert "".join(delta.text for delta in deltas) == reasoning + text
 
     with ScriptedModel() as model, asyncio.Runner() as runner:
-        endpoint = Endpoint(Settings(model="scripted"), model.url)
+        endpoint = Models(Settings(model="scripted", base_url=model.url))
         check()
         runner.run(endpoint.aclose())

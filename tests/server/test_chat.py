@@ -53,7 +53,7 @@ async def test_a_request_is_a_conversation_made_from_its_messages(api, model):
     assert [each["content"] or "" for each in sent] == ["Be brief.", "Weather?", "", "Rain.", "And the files?"]
     assert [each.id async for each in api.models.list()] == ["perdure"]
     image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
-    for wrong, words in [(messages[:3], "the user's"), (messages[2:], "tool result"), ([image], "'text'")]:
+    for wrong, words in [(messages[:3], "the user's"), (messages[2:], "tool result"), ([image], "`data:` URL")]:
         with pytest.raises(openai.UnprocessableEntityError, match=words):
             await ask(api, wrong)
 

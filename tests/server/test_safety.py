@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from perdure import Settings, SettingsError
 from perdure.server import serving
 from perdure.server.access import load_token
-from perdure.server.limits import MAX_BODY_BYTES, Nesting
+from perdure.server.limits import MAX_BODY_BYTES_WITH_ATTACHMENTS, Nesting
 from tests.server.service import detail, served, spawn
 
 
@@ -96,12 +96,14 @@ async def test_only_a_configured_origin_is_allowed(project, http):
 
 async def test_a_body_too_large_or_too_deep_is_refused_before_its_end(http):
     signed = {"Authorization": http.headers["authorization"]}
-    endless = b"%x\r\n" % 2**30 + b" " * (MAX_BODY_BYTES + 1)
+    endless = b"%x\r\n" % 2**30 + b" " * (MAX_BODY_BYTES_WITH_ATTACHMENTS + 1)
 
-    assert await unfinished_post(http, signed | {"Content-Length": MAX_BODY_BYTES + 1}) == 413
+    assert await unfinished_post(http, signed | {"Content-Length": MAX_BODY_BYTES_WITH_ATTACHMENTS + 1}) == 413
     assert await unfinished_post(http, signed | {"Transfer-Encoding": "chunked"}, endless) == 413
     assert await unfinished_post(http, signed | {"Content-Length": 10_000}, b"[" * 65) == 422
-    assert "8 MiB" in detail(await http.post("/v1/turns", json={"message": "x" * MAX_BODY_BYTES}), 413)
+    assert "32 MiB" in detail(
+        await http.post("/v1/turns", json={"message": "x" * MAX_BODY_BYTES_WITH_ATTACHMENTS}), 413
+    )
     assert (await http.post("/v1/turns", json={"message": '"\\' + "[" * 1000})).status_code == 202
 
 

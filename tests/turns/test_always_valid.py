@@ -1,4 +1,4 @@
-"""After any sequence of steps, stops, steering and compactions, the conversation is valid to send."""
+"""After any sequence of steps, stops, steering, compactions and changes of API, the conversation is valid to send."""
 
 import asyncio
 import json
@@ -7,10 +7,12 @@ import random
 import pytest
 
 import perdure
-from perdure.types.messages import Message, unpaired
+from perdure.types.messages import unpaired
 from tests.scripted_model import calls, fail, say
+from tests.vendor_rules import broken
 
 STORIES_A_SEED = 4
+APIS = ["chat_completions", "responses", "messages"]
 
 
 @perdure.tool
@@ -32,8 +34,10 @@ def erratic_model(chance):
         ]
         wanted = chance.choices(choices, [5, 2, 1, 1], k=chance.randint(1, 3))
         replies = [
-            calls(*wanted, text=chance.choice(["", "Let me see."]), delay=0.01),
-            calls(*wanted, finish="length"),
+            calls(
+                *wanted, text=chance.choice(["", "Let me see."]), reasoning=chance.choice(["", "Hm, so."]), delay=0.01
+            ),
+            calls(*wanted, reasoning="At length.", finish="length"),
             say("That is all there is to it.", delay=0.01),
             say(""),
             fail(400),
@@ -46,7 +50,7 @@ def erratic_model(chance):
 async def meddle(client, chance, conversation_id):
     """Act at random moments, and let every turn end. Gives the steering messages."""
     steering = []
-    turn = await client.start("Begin.", conversation_id=conversation_id)
+    turn = await client.start("Begin.", conversation_id=conversation_id, model=chance.choice(APIS))
     for n in range(8):
         await asyncio.sleep(chance.uniform(0, 0.5))
         act = chance.choice(["start", "stop", "steer", "compact"])
@@ -55,7 +59,7 @@ async def meddle(client, chance, conversation_id):
         elif act == "compact":
             await client.compact(conversation_id)
         elif act == "start" or (await client.turn(turn.id)).status != "running":
-            turn = await client.start("Go on.", conversation_id=conversation_id)
+            turn = await client.start("Go on.", conversation_id=conversation_id, model=chance.choice(APIS))
         elif (await client.send(turn.id, f"Mind {n}.")).id == turn.id:
             steering.append(f"Mind {n}.")
     while live := (await client.turns(conversation_id=conversation_id, status=["queued", "running"])).items:
@@ -66,14 +70,17 @@ async def meddle(client, chance, conversation_id):
 @pytest.mark.parametrize("seed", range(3))
 async def test_a_conversation_is_always_valid_to_send_and_keeps_every_steering_message(project, model, seed):
     model.respond = erratic_model(random.Random(seed))
+    model.check = broken
+    models = {api: {"base_url": model.url, "api": api, "context_tokens": 3000} for api in APIS}
     names = [f"{seed}-{n}" for n in range(STORIES_A_SEED)]
-    async with project.client(tools=[work], context_tokens=3000, max_steps=4) as client:
+    async with project.client(tools=[work], models=models, context_tokens=3000, max_steps=4) as client:
         steering = await asyncio.gather(*(meddle(client, random.Random(name), name) for name in names))
         saved = [(await client.conversation(name)).messages for name in names]
         seen = [(await client.conversation(name, context=True)).messages for name in names]
 
-    sent = [[Message(**each | {"content": ""}) for each in request.messages] for request in model.requests]
-    for messages in [*saved, *seen, *sent]:
+    assert model.refusals == []
+    assert {request.api for request in model.requests} == {*APIS}
+    for messages in [*saved, *seen]:
         assert unpaired(messages) is None
         for call in (call for message in messages for call in message.tool_calls or []):
             assert isinstance(json.loads(call.function.arguments), dict)

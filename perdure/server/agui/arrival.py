@@ -1,9 +1,11 @@
 """What is new in a run's input. The client sends its whole thread each time."""
 
+import asyncio
 from collections.abc import Sequence
 
 from ag_ui import core as ag
 
+from perdure.attachments import Attachment, user_message
 from perdure.client import Client
 from perdure.errors import InvalidRequest, NotFound
 from perdure.server.agui import interrupts
@@ -26,8 +28,10 @@ async def take(client: Client, run: ag.RunAgentInput) -> list[Stretch]:
     )
     turn: Turn | None = None
     if new:
+        messages = [await _message(each) for each in new]
         turn = await client.start(
-            "\n\n".join(map(_text, new)),
+            "\n\n".join(message.content for message in messages),
+            attachments=[file for message in messages for file in message.attachments or ()],
             conversation_id=run.thread_id,
             turn_id=_turn_id(run.thread_id, new[-1]),
             source="ag-ui",
@@ -73,7 +77,7 @@ async def _history(
         if earlier:
             await client.conversation(thread_id, context=True)
     except NotFound:
-        return [Message(role=each.role, content=text) for each in earlier if (text := _text(each))]
+        return [message for each in earlier if (message := await _message(each)).content]
     return []
 
 
@@ -89,10 +93,35 @@ def _turn_id(thread_id: str, message: ag.UserMessage) -> str:
     return TURN_PREFIX + digest(thread_id, clean(message.id), _text(message))
 
 
+async def _message(said: ag.UserMessage | ag.AssistantMessage) -> Message:
+    if not isinstance(said.content, list):
+        return Message(role=said.role, content=_text(said))
+    texts, attachments = [], []
+    for part in said.content:
+        if isinstance(part, ag.TextPart):
+            texts.append(part.text)
+        elif attachment := _attachment(part):
+            attachments.append(attachment)
+        else:
+            texts.append(f"[An attached {part.type} is left out: only images and PDFs sent as data are read.]")
+    return await asyncio.to_thread(user_message, clean("\n".join(texts)), attachments)
+
+
+def _attachment(part: object) -> Attachment | None:
+    if not isinstance(part, ag.ImagePart | ag.DocumentPart):
+        return None
+    name = part.metadata.get("filename") if isinstance(part.metadata, dict) else None
+    prefix = "data:;base64," if isinstance(part.source, ag.DataSource) else ""
+    try:
+        return Attachment.from_url(prefix + part.source.value, name if isinstance(name, str) else None)
+    except ValueError:
+        return None
+
+
 def _text(message: ag.UserMessage | ag.AssistantMessage) -> str:
     if not isinstance(message.content, list):
         return clean(message.content or "")
-    # Refusing an attachment would block the thread for good, since every later run carries it too.
+    # Stored turns have ids made from these very words.
     return clean(
         "\n".join(
             part.text if isinstance(part, ag.TextPart) else f"[An attached {part.type} is left out: only text is read.]"

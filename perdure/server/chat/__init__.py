@@ -1,5 +1,6 @@
 """The agent as an OpenAI-compatible model. Each request is a fresh conversation made from its messages."""
 
+import asyncio
 import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -36,11 +37,12 @@ async def complete_chat(
     idempotency_key: Annotated[str, Header(description="The same key again gives the same turn.")] = "",
 ) -> Completion | EventStream:
     """Run a turn on the last message. The tools, the model and the approvals are the agent's own."""
-    messages = body.transcript()
+    messages = await asyncio.to_thread(body.transcript)
     if not messages or messages[-1].role != "user":
         raise InvalidRequest("messages: the last one must be the user's.")
     turn = await client.start(
         messages[-1].content,
+        attachments=messages[-1].attachments or (),
         history=messages[:-1],
         system_prompt=body.system_prompt(),
         turn_id=f"chat-{digest(idempotency_key)}" if idempotency_key else None,

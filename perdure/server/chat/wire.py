@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, JsonValue
 from pydantic_core import from_json
 
+from perdure.attachments import Attachment, user_message
+from perdure.errors import InvalidRequest
 from perdure.types.messages import Function, Message, ToolCall
 from perdure.types.turns import Line, Prose, Turn
 
@@ -28,6 +30,35 @@ class TextPart(BaseModel):
     text: Prose
 
 
+class ImageUrl(BaseModel):
+    url: str
+
+
+class ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+    def attachment(self) -> Attachment:
+        return Attachment.from_url(self.image_url.url)
+
+
+class File(BaseModel):
+    file_data: str
+    filename: Line | None = None
+
+
+class FilePart(BaseModel):
+    type: Literal["file"]
+    file: File
+
+    def attachment(self) -> Attachment:
+        data = self.file.file_data
+        return Attachment.from_url(data if data.startswith("data:") else f"data:;base64,{data}", self.file.filename)
+
+
+Part = Annotated[TextPart | ImagePart | FilePart, Field(discriminator="type")]
+
+
 class ChatFunction(BaseModel):
     name: Line
     arguments: Annotated[Prose, AfterValidator(_json_object)]
@@ -40,19 +71,25 @@ class ChatToolCall(BaseModel):
 
 class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[TextPart], BeforeValidator(_parts, json_schema_input_type=str | list[TextPart] | None)] = []
+    content: Annotated[list[Part], BeforeValidator(_parts, json_schema_input_type=str | list[Part] | None)] = []
     tool_calls: list[ChatToolCall] | None = None
     tool_call_id: Line | None = None
 
     @property
     def text(self) -> str:
-        return "\n".join(part.text for part in self.content)
+        return "\n".join(part.text for part in self.content if isinstance(part, TextPart))
+
+    def attachments(self) -> list[Attachment]:
+        try:
+            return [part.attachment() for part in self.content if not isinstance(part, TextPart)]
+        except ValueError as error:
+            raise InvalidRequest(f"messages: an image or a file {error}.") from None
 
     def stored(self) -> Message | None:
         """None for what is no part of a transcript: an instruction, or an empty reply, which providers refuse."""
         match self.role:
             case "user":
-                return Message(role="user", content=self.text)
+                return user_message(self.text, self.attachments())
             case "tool":
                 return Message(role="tool", content=self.text, tool_call_id=self.tool_call_id)
             case "assistant" if self.text or self.tool_calls:
@@ -89,6 +126,7 @@ class ChatUsage(BaseModel):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    cost: float | None
 
 
 class Choice(BaseModel):
@@ -143,4 +181,5 @@ def usage(turn: Turn) -> ChatUsage:
         completion_tokens=turn.usage.completion_tokens,
         total_tokens=turn.usage.total,
         prompt_tokens_details=PromptDetails(cached_tokens=turn.usage.cached_tokens),
+        cost=turn.usage.cost,
     )

@@ -1,0 +1,87 @@
+"""What a model is asked, who is asked, and what comes back. None of it depends on the API."""
+
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from pydantic import JsonValue
+
+from perdure.provider.prices import Tariff
+from perdure.provider.profiles import Profile
+from perdure.settings import Api, ModelSettings
+from perdure.text import digest
+from perdure.types.messages import Message, ToolSpec, Usage
+
+
+async def _nothing_stored(hash: str) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Ask:
+    model: str
+    """A name from `models`, or a model of the default endpoint."""
+    system_prompt: str
+    messages: Sequence[Message]
+    """The whole context. Only what is new is encoded, if the earlier ones are the same objects as last time."""
+    tools: Sequence[ToolSpec]
+    cache_scope: str
+    load: Callable[[str], Awaitable[bytes | None]] = _nothing_stored
+    """Gives an attachment's bytes by its hash, or None if they are gone."""
+
+    @property
+    def scope(self) -> str:
+        """The cache scope in a form that fits any field or header."""
+        return self.cache_scope if re.fullmatch("[!-~]{1,64}", self.cache_scope) else digest(ascii(self.cache_scope))
+
+    @property
+    def tokens(self) -> int:
+        """About how much of a window it takes."""
+        return len(self.system_prompt) // 4 + sum(message.tokens for message in self.messages)
+
+
+class Delta(NamedTuple):
+    kind: Literal["text", "reasoning"]
+    text: str
+
+
+@dataclass(frozen=True)
+class Reply:
+    message: Message
+    model: str
+    """The name that was asked for."""
+    usage: Usage | None = None
+    cut_off: bool = False
+    """The model ran out of room. Its tool calls, which may be incomplete, are dropped."""
+    malformed: dict[int, str] = field(default_factory=dict)
+    """By position, what to tell the model about each call that must not run."""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    window: int
+    priced: bool
+
+
+@dataclass(frozen=True)
+class Model(ModelInfo):
+    """A model with all that is needed to write a request for it."""
+
+    settings: ModelSettings
+    api: Api
+    profile: Profile
+    origin: str
+    """Marks its replies, so that signed reasoning goes back to it and to no other."""
+    tariff: Tariff | None
+
+
+class Option(NamedTuple):
+    """A field that a request can do without."""
+
+    path: str
+    """With a dot between an object and its member."""
+    value: JsonValue
+    words: str = ""
+    """A pattern for how a rejection names it, if not by its path."""
