@@ -1,8 +1,27 @@
 """Tools: typed Python functions, the built-in ones, and those of MCP servers."""
 
+from perdure.tools.background import Command, list_commands, stop_command, stop_commands
 from perdure.tools.base import Tool, ToolContext, ToolError, TransientError
 from perdure.tools.commands import forget, prune, salvage
 from perdure.tools.function import tool
+from perdure.tools.prompt import default_prompt
+from perdure.tools.seen import Seen
 from perdure.tools.toolbox import Toolbox
 
-__all__ = ["Tool", "ToolContext", "ToolError", "Toolbox", "TransientError", "forget", "prune", "salvage", "tool"]
+__all__ = [
+    "Command",
+    "Seen",
+    "Tool",
+    "ToolContext",
+    "ToolError",
+    "Toolbox",
+    "TransientError",
+    "default_prompt",
+    "forget",
+    "list_commands",
+    "prune",
+    "salvage",
+    "stop_command",
+    "stop_commands",
+    "tool",
+]

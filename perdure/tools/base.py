@@ -16,6 +16,7 @@ from pydantic import JsonValue
 from perdure.settings import Settings
 from perdure.text import clean, cut, redact
 from perdure.tools.output import LIMIT, keep
+from perdure.tools.seen import Seen, SeenInMemory
 from perdure.types.messages import ToolResult, ToolSpec
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,8 @@ class ToolContext:
     """Set once the turn has ended. A thread cannot be cancelled, so a long sync tool should watch this."""
     resumed: bool = False
     """Whether an earlier attempt had started this call."""
+    seen: Seen = field(default_factory=SeenInMemory)
+    """What the model has seen of each file in this conversation. The file tools keep it."""
 
 
 @dataclass(kw_only=True, eq=False)

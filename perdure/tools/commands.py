@@ -11,17 +11,18 @@ from perdure.settings import Settings
 from perdure.text import clean, cut, redact
 from perdure.tools.output import PAGE, calls_folder, keep
 from perdure.tools.runner import PART
+from perdure.tools.terminal import render
 from perdure.types.messages import ToolResult
 
 
-def salvage(settings: Settings, key: str) -> ToolResult | None:
+def salvage(settings: Settings, key: str, *, whole: bool = False) -> ToolResult | None:
     """A command's result if it has finished, else its output so far. None if it did not run on this machine."""
     folder = calls_folder(settings) / key
     if not (folder / "running").exists():
         return None
     # The status is read first: once it is there, the output is whole.
     status = (folder / "status").read_text(encoding="utf-8") if (folder / "status").exists() else "running"
-    output = _bounded_output(settings, key)
+    output = _output(settings, key, whole)
     match status.split(" ", 1):
         case ["exit", "0"]:
             return ToolResult(content=output or "(no output)")
@@ -40,14 +41,20 @@ def prune(settings: Settings, older_than: float) -> None:
     """Delete the kept output of calls that finished more than `older_than` seconds ago."""
     for folder in calls_folder(settings).glob("*"):
         with suppress(FileNotFoundError):  # Another worker is pruning too.
-            if folder.stat().st_mtime < time.time() - older_than and not _is_running(folder):
-                shutil.rmtree(folder, ignore_errors=True)
+            if folder.stat().st_mtime < time.time() - older_than and not is_running(folder):
+                forget(settings, [folder.name])
 
 
 def forget(settings: Settings, keys: Iterable[str]) -> None:
     """Delete the kept output of these calls. A command that is still running is stopped by that."""
     for key in filter(None, keys):
         shutil.rmtree(calls_folder(settings) / key, ignore_errors=True)
+        (records_folder(settings) / key).unlink(missing_ok=True)
+
+
+def records_folder(settings: Settings) -> Path:
+    """Holds a file for each background command, so that listing them need not look at every other."""
+    return settings.home / "background"
 
 
 def with_note(output: str, note: str) -> str:
@@ -72,10 +79,11 @@ def read_output(folder: Path, start: int = 0, most: int = 3 * PART) -> tuple[byt
     return data, start
 
 
-def _bounded_output(settings: Settings, key: str) -> str:
+def _output(settings: Settings, key: str, whole: bool) -> str:
     data, size = read_output(calls_folder(settings) / key)
-    text = redact(clean(data.decode(errors="replace")), settings.secrets)
-    if len(text) <= PAGE:
+    # Twice: a redraw may leave part of a secret, and a colour may split one.
+    text = redact(render(redact(clean(data.decode(errors="replace")), settings.secrets)), settings.secrets)
+    if whole or len(text) <= PAGE:
         return text
     path = keep(settings, key, text)
     if not path:
@@ -84,7 +92,7 @@ def _bounded_output(settings: Settings, key: str) -> str:
     return cut(text, PAGE, f"{kept} in {path}. Use read_file, grep or sed on it.")
 
 
-def _is_running(folder: Path) -> bool:
+def is_running(folder: Path) -> bool:
     try:
         with (folder / "running").open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

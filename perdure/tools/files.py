@@ -1,201 +1,186 @@
-"""The built-in tools that read, list, search, write and edit files. The model reads their docstrings."""
+"""The built-in tools that read, write and edit a file. The model reads their docstrings."""
 
-import asyncio
+import io
 import itertools
-import marshal
-import os
-import re
-import signal
-import stat
 import sys
-import uuid
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple, TextIO
 
 from pydantic import Field
 
+from perdure.text import clean, redact
+from perdure.tools import background, disk, edits
 from perdure.tools.base import ToolContext, ToolError
 from perdure.tools.function import tool
 from perdure.tools.output import PAGE, is_kept
+from perdure.tools.seen import Version
 from perdure.tools.threads import in_thread
 from perdure.tools.workspace import Workspace
 
 LONGEST_LINE = 20_000
 """A longer line counts as several, so that an offset can reach every part of it."""
-MOST_LISTED = 300
-MOST_MATCHES = 100
-SEARCH_SECONDS = 20
 LARGEST_EDIT = 20_000_000
+LOG_TAIL = 100
+
+
+class _Page(NamedTuple):
+    text: str
+    first: int
+    last: int
+    total: int | None
+    """None if the file goes on, and is too large to count its lines."""
+
+    def __str__(self) -> str:
+        if self.first == 1 and self.last == self.total:
+            return self.text
+        of = f" of {self.total}" * bool(self.total)
+        more = f" Read on with offset={self.last + 1}." * (self.last != self.total)
+        return self.text.removesuffix("\n") + f"\n[Lines {self.first}-{self.last}{of}.{more}]"
 
 
 @tool(read_only=True, timeout=60)
-def read_file(path: str, offset: int | None = None, limit: int | None = None, *, context: ToolContext) -> str:
-    """Read a text file. Optional: offset (first line), limit (number of lines)."""
+async def read_file(path: str, offset: int | None = None, limit: int | None = None, *, context: ToolContext) -> str:
+    """Read a text file. Optional: offset (first line, from 1), limit (number of lines). Unless you get the whole \
+file, a last line in brackets says which lines these are."""
     if min(offset or 0, limit or 0) < 0:
         raise ToolError("offset and limit cannot be negative. The first line is 1.")
     first = min(offset or 1, sys.maxsize)
-    with _plain_errors(path):
-        real = Path(path) if is_kept(context.settings, Path(path)) else Workspace(context).locate(path)
-        size = _regular(real, path).st_size
-        with real.open("rb") as start:
-            if b"\0" in start.read(8192):
-                raise ToolError(f"{path} is a binary file (or UTF-16) of {size:,} bytes. Only UTF-8 text can be read.")
-        with real.open(encoding="utf-8-sig", errors="replace", newline="\n") as file:
-            lines = itertools.islice(iter(lambda: file.readline(LONGEST_LINE), ""), first - 1, None)
-            page = _page(lines, first, limit)
-    return page or (f"{path} has fewer than {first} lines." if first > 1 else f"{path} is empty.")
+    if log := await in_thread(lambda: background.read_log(context.settings, Path(path))):
+        total = _count(log.encode())
+        return str(_page(io.StringIO(log), (offset and first) or max(total - (limit or LOG_TAIL), 0) + 1, limit, total))
+    workspace = Workspace(context.settings, context.workspace)
+
+    def read() -> tuple[Path, _Page, Version | None]:
+        with workspace.plain_errors(path):
+            real = Path(path) if is_kept(context.settings, Path(path)) else workspace.locate(path)
+            return real, *_read(real, path, first, limit)
+
+    real, page, version = await in_thread(read)
+    if not page.text:
+        return f"{path} has fewer than {first} lines." if first > 1 else f"{path} is empty."
+    if version:
+        async with disk.locked(real):  # pages of one file may be read side by side
+            known = await Version.recall(context.seen, _key(real))
+            version = known if known and known.digest == version.digest else version
+            await version.after_reading(page.first, page.last).remember(context.seen, _key(real))
+    return str(page)
 
 
-def _page(lines: Iterator[str], first: int, limit: int | None) -> str:
-    page: list[str] = []
+@tool(timeout=60)
+async def write_file(path: str, content: str, *, context: ToolContext) -> str:
+    """Create a file and its folders, or replace a file that you have read whole with read_file. To change part of a \
+file, use edit_file."""
+    workspace = Workspace(context.settings, context.workspace)
+    with workspace.plain_errors(path):
+        real = await in_thread(lambda: _make_way(workspace, path))
+        async with disk.locked(real):
+            before = await in_thread(lambda: _bytes(real, path)) if real.exists() else b""
+            data = edits.in_style_of(before, content)
+            if before and before != data:
+                _require_seen(path, before, await Version.recall(context.seen, _key(real)), context.settings.secrets)
+            await in_thread(lambda: disk.save(real, path, data))
+            await Version.of(data).remember(context.seen, _key(real))
+    kept = ", with the line endings and byte order mark that it had" * (data != content.encode())
+    old, new = (redact(each.decode("utf-8-sig", "replace"), context.settings.secrets) for each in (before, data))
+    diff = await in_thread(lambda: edits.short_diff(old, new)) if before else []
+    return "\n".join([f"Wrote {len(data):,} bytes to {path}{kept}.", *diff])
+
+
+@tool(timeout=60)
+async def edit_file(
+    path: str, old: Annotated[str, Field(min_length=1)], new: str, replace_all: bool = False, *, context: ToolContext
+) -> str:
+    """Replace the text old with new in a file. old must match exactly, indentation included, and only once. With \
+replace_all, every match is replaced, even one inside a longer word."""
+    workspace, secrets = Workspace(context.settings, context.workspace), context.settings.secrets
+    with workspace.plain_errors(path):
+        real = await in_thread(lambda: workspace.locate(path, writing=True))
+        async with disk.locked(real):
+            before = await in_thread(lambda: _bytes(real, path))
+            known = await Version.recall(context.seen, _key(real))
+            data, where = await in_thread(
+                lambda: edits.replace(before, old, new, everywhere=replace_all, path=path, secrets=secrets)
+            )
+            await in_thread(lambda: disk.save(real, path, data))
+            # An edit needs no read, since it replaces only what it quotes. But it shows the model nothing else.
+            if known == Version.of(before):
+                await Version.of(data).remember(context.seen, _key(real))
+    return f"Edited {path} {where}."
+
+
+def _read(real: Path, path: str, first: int, limit: int | None) -> tuple[_Page, Version | None]:
+    """The page and the version come from the same bytes. A file that is too large to change has no version."""
+    size = disk.regular(real, path).st_size
+    with real.open("rb") as file:
+        data = file.read(LARGEST_EDIT + 1 if size <= LARGEST_EDIT else 8192)
+    if b"\0" in data[:8192]:
+        raise ToolError(f"{path} is a binary file (or UTF-16) of {size:,} bytes. Only UTF-8 text can be read.")
+    if size > LARGEST_EDIT:
+        with real.open(encoding="utf-8-sig", errors="replace", newline="\n") as text:
+            return _page(text, first, limit, None), None
+    total = _count(data)
+    return _page(_text(data), first, limit, total), Version.of(data, unread_lines=total)
+
+
+def _text(data: bytes) -> TextIO:
+    return io.StringIO(data.decode("utf-8-sig", "replace"))
+
+
+def _lines(text: TextIO) -> Iterator[str]:
+    return iter(lambda: text.readline(LONGEST_LINE), "")
+
+
+def _count(data: bytes) -> int:
+    return sum(1 for _ in _lines(_text(data)))
+
+
+def _page(text: TextIO, first: int, limit: int | None, total: int | None) -> _Page:
+    shown: list[str] = []
     room = PAGE
-    for line in lines:
+    for line in itertools.islice(_lines(text), first - 1, None):
         room -= len(line)
-        if room < 0 or len(page) == (limit or None):
-            following = first + len(page)
-            return "".join(page).removesuffix("\n") + f"\n[… There is more. Read on with offset={following}. …]"
-        page.append(line)
-    return "".join(page)
-
-
-@tool(read_only=True, timeout=60)
-def list_files(path: str = ".", pattern: str | None = None, *, context: ToolContext) -> str:
-    """List the files under a folder. Optional: pattern, such as *.py."""
-    workspace = Workspace(context)
-    with _plain_errors(path):
-        start = workspace.locate(path)
-        names = [workspace.name(file) for file in workspace.files(path)]
-    prefix = "" if start == workspace.root else f"{workspace.name(start)}/"
-    if pattern:
-        # In fnmatch a * also crosses folders, so all that **/ adds is that it may stand for none.
-        globs = {pattern.removeprefix("./"), pattern.removeprefix("./").replace("**/", "")}
-        names = [name for name in names if any(fnmatchcase(f"/{name}", f"*/{glob}") for glob in globs)]
-    if len(names) <= MOST_LISTED:
-        return "\n".join(names) or "No files."
-    tops = Counter("".join(name.removeprefix(prefix).partition("/")[:2]) for name in names)
-    rows = [f"{prefix}{top} ({count:,} files)" if top.endswith("/") else prefix + top for top, count in tops.items()]
-    note = f"[… {len(names):,} files in all. List a folder, or narrow the pattern, to see the others. …]"
-    return "\n".join([*rows[:MOST_LISTED], note])
-
-
-@tool(read_only=True, timeout=60)
-async def search_files(pattern: str, path: str = ".", *, context: ToolContext) -> str:
-    """Find the lines that match a regular expression in the files under path."""
-    workspace = Workspace(context)
-    with _plain_errors(path):
-        files = await in_thread(lambda: [workspace.name(file) for file in workspace.files(path)])
-    # In a process of its own, since a regular expression can hold the GIL for years.
-    pipe = asyncio.subprocess.PIPE
-    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("searcher.py"))]
-    process = await asyncio.create_subprocess_exec(
-        *command, cwd=workspace.root, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
-    )
-    try:
-        job = (pattern, files, context.settings.secrets, MOST_MATCHES + 1, LONGEST_LINE, SEARCH_SECONDS)
-        found, complaint = await process.communicate(marshal.dumps(job))
-    finally:
-        with suppress(ProcessLookupError):
-            process.kill()
-    matches = found.decode().split("\n")[:-1]
-    if process.returncode == -signal.SIGALRM:
-        advice = f"The search was stopped after {SEARCH_SECONDS} s. Simplify the pattern or narrow the path."
-        raise ToolError("\n".join([*matches, advice]))
-    if process.returncode:
-        raise ToolError(complaint.decode(errors="replace").strip() or "The search was killed.")
-    if len(matches) > MOST_MATCHES:
-        matches[-1] = "[… There are more matches. Narrow the pattern or the path to see them. …]"
-    return "\n".join(matches) or "No matches."
-
-
-@tool(timeout=60)
-def write_file(path: str, content: str, *, context: ToolContext) -> str:
-    """Create or overwrite a file."""
-    data = content.encode()
-    with _plain_errors(path):
-        real = Workspace(context).locate(path)
-        if path.endswith("/"):
-            raise ToolError(f"{path} names a folder. Give the path of a file; its folders are made as needed.")
-        _replace(real, path, data)
-    return f"Wrote {len(data):,} bytes to {path}."
-
-
-@tool(timeout=60)
-def edit_file(path: str, old: Annotated[str, Field(min_length=1)], new: str, *, context: ToolContext) -> str:
-    """Replace the text old, which must occur exactly once in the file, with new."""
-    with _plain_errors(path):
-        real = Workspace(context).locate(path)
-        if _regular(real, path).st_size > LARGEST_EDIT:
-            raise ToolError(f"{path} is larger than {LARGEST_EDIT:,} bytes, the limit for an edit.")
-        data = real.read_bytes()
-        start, end = _only_place(data, old.encode(), path)
-        _replace(real, path, data[:start] + _line_ending(data, start).join(_lines(new.encode())) + data[end:])
-    line = data.count(b"\n", 0, start) + 1
-    return f"Edited {path} at line {line}."
-
-
-def _lines(data: bytes) -> list[bytes]:
-    return re.split(rb"\r?\n", data)
-
-
-def _only_place(data: bytes, old: bytes, path: str) -> tuple[int, int]:
-    """Where `old` is in `data`. Models write LF whatever the file has, so either line ending matches the other."""
-    plain, wanted = data.replace(b"\r\n", b"\n"), old.replace(b"\r\n", b"\n")
-    start = plain.find(wanted)
-    if start < 0:
-        raise ToolError(f"old is not in {path}. Read the file, and copy the text exactly, with its spaces.")
-    if plain.find(wanted, start + 1) >= 0:
-        raise ToolError(f"old is in {path} more than once. Add some of the text around it.")
-    end = start + len(wanted)
-    for crlf in re.finditer(b"\r\n", data):
-        if crlf.start() >= end:
+        if room < 0 or len(shown) == (limit or None):
             break
-        start, end = start + (crlf.start() < start), end + 1
-    return start, end
+        shown.append(line)
+    else:
+        total = total or first + len(shown) - 1
+    return _Page("".join(shown), first, first + len(shown) - 1, total)
 
 
-def _line_ending(data: bytes, position: int) -> bytes:
-    """That of the line at `position`, or of the line before it if it has none."""
-    newline = data.find(b"\n", position)
-    newline = data.rfind(b"\n") if newline < 0 else newline
-    return b"\r\n" if data.endswith(b"\r\n", 0, newline + 1) else b"\n"
+def _make_way(workspace: Workspace, path: str) -> Path:
+    real = workspace.locate(path, writing=True)
+    if path.endswith("/"):
+        raise ToolError(f"{path} names a folder. Give the path of a file; its folders are made as needed.")
+    if not real.exists():
+        workspace.check_new(path, real)
+        real.parent.mkdir(parents=True, exist_ok=True)
+    return real
 
 
-def _replace(real: Path, path: str, data: bytes) -> None:
-    """Write atomically. A file that is there keeps its mode and, where we may set it, its owner."""
-    before = _regular(real, path) if os.path.lexists(real) else None
-    if before and not os.access(real, os.W_OK):
-        raise ToolError(f"{path} is read-only.")
-    real.parent.mkdir(parents=True, exist_ok=True)
-    draft = real.with_name(f".perdure-{uuid.uuid4().hex}")
-    try:
-        with draft.open("xb") as file:
-            if before:
-                with suppress(PermissionError):
-                    os.fchown(file.fileno(), before.st_uid, before.st_gid)
-                os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(real)
-    finally:
-        draft.unlink(missing_ok=True)
+def _bytes(real: Path, path: str) -> bytes:
+    if disk.regular(real, path).st_size > LARGEST_EDIT:
+        raise ToolError(f"{path} is larger than {LARGEST_EDIT:,} bytes, the limit for a change. Use a command.")
+    return real.read_bytes()
 
 
-def _regular(real: Path, path: str) -> os.stat_result:
-    """Refuse anything but a regular file: to open a FIFO or a device may block for ever."""
-    status = real.stat()
-    if not stat.S_ISREG(status.st_mode):
-        raise ToolError(f"{path} is a folder." if stat.S_ISDIR(status.st_mode) else f"{path} is not a regular file.")
-    return status
+def _require_seen(path: str, present: bytes, known: Version | None, secrets: list[str]) -> None:
+    text = present.decode(errors="replace")
+    if b"\0" in present[:8192]:
+        problem = "it is binary or UTF-16, and you cannot read it. To replace it anyway, delete it first"
+    elif redact(clean(text), secrets).encode() != present:
+        problem = "it holds a secret or bytes that are not UTF-8, which you cannot see. Use edit_file, which keeps them"
+    elif known is None:
+        problem = "it exists, and you have not read it. Read it with read_file first, or use edit_file"
+    elif known.digest != Version.of(present).digest:
+        problem = "it has changed since you read it. Read it again and keep those changes, or use edit_file"
+    elif known.unread:
+        first, last = known.unread[0]
+        problem = f"you have not read its lines {first}-{last}. Read on with offset={first}, or use edit_file"
+    else:
+        return
+    raise ToolError(f"{path} was not written: {problem}.")
 
 
-@contextmanager
-def _plain_errors(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ToolError(f"{path}: {error.strerror}.") from None
+def _key(real: Path) -> str:
+    return clean(str(real))

@@ -13,6 +13,7 @@ from pydantic_core import core_schema, to_json
 
 from perdure.errors import explain
 from perdure.text import cut
+from perdure.tools.arguments import mend
 from perdure.tools.base import DEFAULT_TIMEOUT, Approval, Tool, ToolContext, describe
 from perdure.tools.threads import in_thread
 from perdure.types.messages import ToolResult, ToolSpec
@@ -46,6 +47,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
 
 class FunctionTool(Tool, Generic[_P, _R]):
+    mends_arguments = True
+
     def __init__(self, function: Callable[_P, _R], *, name: str | None = None, **options: Any) -> None:
         if not callable(function):
             raise TypeError(f"@tool takes its options by keyword, as in @tool(name={function!r}).")
@@ -85,7 +88,12 @@ class FunctionTool(Tool, Generic[_P, _R]):
         return None
 
     def _parse(self, arguments: str) -> dict[str, Any]:
-        parsed = self._arguments.model_validate_json(arguments.strip() or "{}")
+        try:
+            parsed = self._arguments.model_validate_json(arguments.strip() or "{}")
+        except ValidationError:
+            if not self.mends_arguments or (mended := mend(arguments, self.spec.parameters)) == arguments:
+                raise
+            parsed = self._arguments.model_validate_json(mended)
         return {_parameter(field): value for field, value in parsed}
 
     async def _call(self, arguments: str, context: ToolContext) -> ToolResult:

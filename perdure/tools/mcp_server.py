@@ -22,6 +22,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from perdure.settings import Settings
 from perdure.text import clean, cut, digest, headline, redact
+from perdure.tools.arguments import mend
 from perdure.tools.base import CHECK_FIRST, Tool, ToolContext, ToolError, TransientError, describe
 from perdure.tools.mcp_settings import ServerSettings
 from perdure.types.messages import ToolResult, ToolSpec
@@ -204,6 +205,12 @@ class McpTool(Tool):
     remote_name: str
 
     def check(self, arguments: str) -> str | None:
+        return self._problem(self._mended(arguments))
+
+    def _mended(self, arguments: str) -> str:
+        return mend(arguments, self.spec.parameters) if self._problem(arguments) else arguments
+
+    def _problem(self, arguments: str) -> str | None:
         try:
             parsed = json.loads(arguments.strip() or "{}")
             # What cannot be sent, such as a lone surrogate, would take the connection down with it.
@@ -228,6 +235,7 @@ class McpTool(Tool):
         return jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry())
 
     async def _call(self, arguments: str, context: ToolContext) -> ToolResult:
+        arguments = self._mended(arguments)
         try:
             result = await self.server.call(self.remote_name, json.loads(arguments.strip() or "{}"), context)
         except mcp.ConnectionClosedError:

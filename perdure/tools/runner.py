@@ -3,15 +3,17 @@
 It is run by path, without site-packages, and imports as little as it can: every command waits for it to start.
 It talks to workers through the files in the command's folder:
 
+    script     what the shell reads; deleted once it has started
     running    locked by this process until the command has ended
     attached   locked by each worker that is waiting for the command
     wanted     deleted to stop the command
     0, 1, …    the output in parts of equal size, of which the first and the last two are kept
+    log        for a background command, a link to the newest part
     status     `exit CODE`, `timeout SECONDS`, `stopped` or `failed REASON`
 """
 
 # pathlib takes longer to import than most commands take to run.
-# ruff: noqa: PTH105, PTH108, PTH110, PTH123
+# ruff: noqa: PTH105, PTH108, PTH110, PTH123, PTH211
 
 import fcntl
 import marshal
@@ -30,22 +32,27 @@ SEAL_INTERVAL = 0.25
 def main() -> None:
     running = int(sys.argv[1])
     os.set_inheritable(running, False)
-    folder, workspace, argv, timeout, store_url, turn_id, import_path = marshal.loads(sys.stdin.buffer.read())
+    folder, workspace, argv, timeout, background, store_url, turn_id, import_path = marshal.loads(
+        sys.stdin.buffer.read()
+    )
     sys.path += import_path
     signals = catch_signals()
     pipe, pipe_end = os.pipe()
+    os.chdir(folder)
+    script = os.open("script", os.O_RDONLY)
+    os.unlink("script")
     try:
         os.chdir(workspace)
-        pid = spawn(argv, pipe_end)
-    except (OSError, ValueError) as error:
+        pid = spawn(argv, script, pipe_end)
+    except OSError as error:
         os.chdir(folder)
         return report(f"failed {error}")
     os.close(pipe_end)
     os.chdir(folder)
-    command = Command(pid, pipe, signals)
+    command = Command(pid, pipe, signals, background)
     try:
         status = supervise(command, timeout, store_url, turn_id)
-        if command.code is None:
+        if not status.startswith("exit"):
             command.end()
         command.drain()
     except OSError as error:
@@ -66,7 +73,8 @@ def supervise(command: "Command", timeout: float, store_url: str, turn_id: str) 
     watcher = None
     while True:
         command.wait(TICK)
-        if command.code is not None:
+        # A background command lasts as long as its group, or `server &` could not be stopped.
+        if command.code is not None and not (command.background and command.signal_group(0)):
             return f"exit {command.code}"
         if command.terminated or not os.path.exists("wanted"):
             return "stopped"
@@ -76,7 +84,9 @@ def supervise(command: "Command", timeout: float, store_url: str, turn_id: str) 
             import threading
 
             # In a thread, since a store that hangs must not hold up the output or the timeout.
-            watcher = threading.Thread(target=stop_when_sealed, args=(store_url, turn_id), daemon=True)
+            watcher = threading.Thread(
+                target=stop_when_sealed, args=(store_url, turn_id, command.background), daemon=True
+            )
             watcher.start()
 
 
@@ -90,9 +100,9 @@ def catch_signals() -> int:
     return reader
 
 
-def spawn(argv: list[str], output: int) -> int:
+def spawn(argv: list[str], script: int, output: int) -> int:
     streams = [
-        (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+        (os.POSIX_SPAWN_DUP2, script, 0),
         (os.POSIX_SPAWN_DUP2, output, 1),
         (os.POSIX_SPAWN_DUP2, output, 2),
     ]
@@ -110,12 +120,14 @@ def report(status: str) -> None:
 class Command:
     """A running process group, and the saving of its output."""
 
-    def __init__(self, pid: int, pipe: int, signals: int) -> None:
+    def __init__(self, pid: int, pipe: int, signals: int, background: bool) -> None:
+        self.background = background
         self.code: int | None = None
         self.terminated = False
         self._pid, self._pipe, self._signals = pid, pipe, signals
         self._sources = [pipe, signals]
         self._size = 0
+        self._begin_part(0)
 
     def wait(self, seconds: float) -> bool:
         """Deal with what happens next, and say whether anything did."""
@@ -154,11 +166,19 @@ class Command:
             self._sources.remove(self._pipe)
             return
         part, offset = divmod(self._size, PART)
-        if offset == 0 and part > 2:
-            os.unlink(str(part - 2))
+        if offset == 0 and part > 0:
+            self._begin_part(part)
         with open(str(part), "ab") as file:
             file.write(data)
         self._size += len(data)
+
+    def _begin_part(self, part: int) -> None:
+        if part > 2:
+            os.unlink(str(part - 2))
+        if self.background:
+            open(str(part), "ab").close()
+            os.symlink(str(part), "log.draft")
+            os.replace("log.draft", "log")
 
 
 def is_locked(path: str) -> bool:
@@ -170,23 +190,25 @@ def is_locked(path: str) -> bool:
     return False
 
 
-def stop_when_sealed(store_url: str, turn_id: str) -> None:
-    """With no worker to pass on a stop, look for it in the store."""
+def stop_when_sealed(store_url: str, turn_id: str, background: bool) -> None:
+    """With no worker to pass on a stop, look for it in the store. A background command outlives any other ending."""
     while not os.path.exists("status"):
         try:
-            if not is_locked("attached") and wait_for_seal(store_url, turn_id):
-                os.unlink("wanted")
+            if not is_locked("attached") and (reason := wait_for_seal(store_url, turn_id)):
+                if reason == "stopped" or not background:
+                    os.unlink("wanted")
+                return
         except Exception:  # The store may be away for a while, and each driver has its own errors.
             pass
         time.sleep(SEAL_INTERVAL)
 
 
-def wait_for_seal(store_url: str, turn_id: str) -> bool:
-    """True once the turn is sealed. False once a worker is back, or the command has ended."""
+def wait_for_seal(store_url: str, turn_id: str) -> str | None:
+    """The turn's end reason once it is sealed. None once a worker is back, or the command has ended."""
     from contextlib import closing
     from typing import Any
 
-    query = "SELECT 1 FROM turns WHERE id = ? AND end_reason IS NOT NULL"
+    query = "SELECT end_reason FROM turns WHERE id = ? AND end_reason IS NOT NULL"
     scheme, _, address = store_url.partition("://")
     connection: Any
     if scheme.startswith("sqlite"):
@@ -201,10 +223,10 @@ def wait_for_seal(store_url: str, turn_id: str) -> bool:
         query = query.replace("?", "%s")
     with closing(connection):
         while not is_locked("attached") and not os.path.exists("status"):
-            if connection.execute(query, [turn_id]).fetchall():
-                return True
+            if rows := connection.execute(query, [turn_id]).fetchall():
+                return str(rows[0][0])
             time.sleep(SEAL_INTERVAL)
-    return False
+    return None
 
 
 if __name__ == "__main__":

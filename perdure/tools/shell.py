@@ -3,104 +3,84 @@
 import asyncio
 import codecs
 import fcntl
-import marshal
-import os
-import shutil
-import subprocess
-import sys
-import tempfile
-import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
-from perdure.settings import Settings
-from perdure.tools import runner
-from perdure.tools.base import CHECK_FIRST, ToolContext
-from perdure.tools.commands import read_output, salvage, with_note
+from perdure.tools import background as in_background
+from perdure.tools.base import CHECK_FIRST, ToolContext, ToolError
+from perdure.tools.commands import is_running, read_output, salvage, with_note
 from perdure.tools.function import tool
+from perdure.tools.launch import launch
 from perdure.tools.output import calls_folder
+from perdure.tools.terminal import Terminal
 from perdure.tools.threads import in_thread
 from perdure.types.messages import ToolResult
 
 DEFAULT_TIMEOUT = 120
 LONGEST = 86_400
+FIRST_LOOK = 1
+"""Seconds for which a background command is watched, so that one which cannot start is an error."""
 PROGRESS_INTERVAL = 0.05
+REDRAW_INTERVAL = 1
 PROGRESS_BYTES = 16_384
 
 
 @tool(timeout=LONGEST + 60)
 async def shell(
-    command: str, timeout: Annotated[float, Field(gt=0, le=LONGEST)] | None = None, *, context: ToolContext
+    command: str,
+    timeout: Annotated[float, Field(gt=0, le=LONGEST)] | None = None,
+    background: bool = False,
+    *,
+    context: ToolContext,
 ) -> ToolResult:
-    """Run a shell command in the workspace. Optional: timeout in seconds (default 120)."""
+    """Run a bash command, and get its output. Each call is a new shell in the workspace: cd and variables do not \
+last. There is no terminal or input, so editors and prompts fail. timeout is in seconds (default 120). Long output is \
+cut for you. For a server or watcher, set background instead of using &: you get an id and a log to read."""
+    if "\0" in command:
+        raise ToolError("A command cannot hold a NUL character.")
     folder = calls_folder(context.settings) / context.idempotency_key
+    # An attempt on another machine has nothing to list.
+    listed = in_background.record(command, context) if background and (folder.exists() or not context.resumed) else None
     if not context.resumed:
-        _start_once(folder, command, timeout or DEFAULT_TIMEOUT, context)
+        launch(folder, command, timeout or (LONGEST if background else DEFAULT_TIMEOUT), context, background=background)
     if (folder / "running").exists():
         try:
-            await _attach(folder, context)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(_attach(folder, context), FIRST_LOOK if background else None)
         except asyncio.CancelledError:
             if context.stopping.is_set():
                 (folder / "wanted").unlink(missing_ok=True)
             raise
-    result = salvage(context.settings, context.idempotency_key)
+    goes_on = is_running(folder)
+    result = await in_thread(lambda: salvage(context.settings, context.idempotency_key))
     if result is None:
         lost = f"The outcome is unknown: the command was started on another machine, by a lost worker. {CHECK_FIRST}"
         return ToolResult(content=lost, outcome="unknown")
-    if result.outcome == "interrupted":
-        note = f"The command was cut off before it gave an exit code. {CHECK_FIRST}"
-        return ToolResult(content=with_note(result.content, note), outcome="unknown")
-    return result
+    if result.outcome != "interrupted":
+        return result
+    if listed and goes_on:
+        note = f"Running in the background with the id {listed.id}. read_file shows its log: {listed.log}"
+        return ToolResult(content=with_note(result.content, note))
+    note = f"The command was cut off before it gave an exit code. {CHECK_FIRST}"
+    return ToolResult(content=with_note(result.content, note), outcome="unknown")
 
 
 shell.detached = True
 
 
-def _start_once(folder: Path, command: str, timeout: float, context: ToolContext) -> None:
-    """Nothing here awaits, so no cancellation can come between claiming the folder and starting the runner."""
-    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(prefix=".", dir=folder.parent))
-    (draft / "wanted").touch()
-    (draft / "attached").touch()
-    with (draft / "running").open("wb") as running:
-        # The folder appears with its lock already held, so no other attempt can take the runner for dead.
-        fcntl.flock(running, fcntl.LOCK_EX)
-        try:
-            draft.rename(folder)
-        except OSError:
-            shutil.rmtree(draft)
-            if folder.exists():
-                return
-            raise
-        process = subprocess.Popen(
-            [sys.executable, "-I", "-S", runner.__file__, str(running.fileno())],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env=_environment(context.settings),
-            pass_fds=[running.fileno()],
-            start_new_session=True,
-        )
-    argv = [shutil.which("bash") or "/bin/sh", "-c", command]
-    store_url, import_path = context.settings.store_url, [os.path.realpath(entry) for entry in sys.path]
-    job = (str(folder), str(context.workspace), argv, timeout, store_url, context.turn_id, import_path)
-    assert process.stdin
-    with process.stdin:
-        process.stdin.write(marshal.dumps(job))
-    threading.Thread(target=process.wait, name="perdure-reaper", daemon=True).start()
-
-
-def _environment(settings: Settings) -> dict[str, str]:
-    secrets = settings.secrets
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(("PERDURE_", "OPENAI_", "TEMPORAL_"))
-        and value != settings.database_url
-        and not any(secret in value for secret in secrets)
-    }
+@tool(idempotent=True, approval="auto", timeout=60)
+def stop_command(id: str, *, context: ToolContext) -> str:
+    """Stop a background command of this conversation. Until then it goes on, even after your answer."""
+    turns = in_background.turns_by_command(context.settings, context.conversation_id)
+    if id not in turns:
+        raise ToolError(f"There is no such command on this machine. The ids are: {', '.join(turns) or 'none'}.")
+    if in_background.stop_command(context.settings, turns[id], id).running:
+        raise ToolError(f"{id} was told to stop, but has not yet.")
+    return f"{id} has ended."
 
 
 async def _attach(folder: Path, context: ToolContext) -> None:
@@ -110,8 +90,8 @@ async def _attach(folder: Path, context: ToolContext) -> None:
         with (folder / "running").open("rb") as running:
             fcntl.flock(running, fcntl.LOCK_SH)
 
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    position = 0
+    decoder, terminal = codecs.getincrementaldecoder("utf-8")(errors="replace"), Terminal()
+    position, told_at = 0, 0.0
     with (folder / "attached").open("rb") as attached:
         fcntl.flock(attached, fcntl.LOCK_SH)
         ended = asyncio.create_task(in_thread(wait_for_runner))
@@ -121,7 +101,9 @@ async def _attach(folder: Path, context: ToolContext) -> None:
                 await asyncio.wait([ended], timeout=PROGRESS_INTERVAL)
                 done = ended.done()
                 data, position = read_output(folder, position, PROGRESS_BYTES)
-                if text := decoder.decode(data, done):
-                    context.progress(text)
+                terminal.feed(decoder.decode(data, done))
+                if news := terminal.news(redrawn=done or time.monotonic() > told_at + REDRAW_INTERVAL):
+                    context.progress(news)
+                    told_at = time.monotonic()
         finally:
             ended.cancel()

@@ -15,15 +15,26 @@ from perdure.errors import SettingsError
 from perdure.settings import Settings
 from perdure.text import digest, redact
 from perdure.tools.base import Tool, describe
-from perdure.tools.files import edit_file, list_files, read_file, search_files, write_file
+from perdure.tools.files import edit_file, read_file, write_file
+from perdure.tools.finding import list_files, search_files
 from perdure.tools.mcp_settings import read_servers
-from perdure.tools.shell import shell
+from perdure.tools.shell import shell, stop_command
 from perdure.tools.workflow_tools import delegate, sleep
 
 if TYPE_CHECKING:
     from perdure.tools.mcp_server import Server
 
-_BUILT_IN: list[Tool] = [read_file, list_files, search_files, write_file, edit_file, shell, sleep, delegate]
+_BUILT_IN: list[Tool] = [
+    read_file,
+    list_files,
+    search_files,
+    write_file,
+    edit_file,
+    shell,
+    stop_command,
+    sleep,
+    delegate,
+]
 BUILT_IN = {each.name: each for each in _BUILT_IN}
 
 

@@ -19,11 +19,16 @@ def _task(text: str) -> str:
 
 @tool(read_only=True)
 def sleep(seconds: Annotated[float, Field(ge=0, le=YEAR)]) -> str:
-    """Wait for some seconds, or even days."""
+    """Wait for some seconds, or even days. Use it between checks on something slow."""
     raise ToolError("Only a turn can sleep.")
 
 
 @tool(read_only=True)
 def delegate(task: Annotated[str, AfterValidator(_task)]) -> str:
-    """Give a task to another agent, which sees only this text, and get its answer."""
+    """Give a task to another agent, and get its answer. It shares your files but sees only this text, so say all \
+that it needs. Calls in one reply run side by side."""
     raise ToolError("Only a turn can delegate.")
+
+
+# The workflow reads these arguments as the model wrote them.
+sleep.mends_arguments = delegate.mends_arguments = False

@@ -3,86 +3,164 @@
 import os
 import subprocess
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from perdure.settings import FILES
-from perdure.tools.base import ToolContext, ToolError
+from perdure.settings import FILES, Settings
+from perdure.tools import names
+from perdure.tools.base import ToolError
+from perdure.tools.disk import regular
+
+IGNORED = "ignored by git (give one as path to look in it)"
+_OUTSIDE = "outside the workspace"
+_PRIVATE = "settings or state, which tools may not touch"
+
+
+@dataclass
+class Listing:
+    files: list[str] = field(default_factory=list)
+    skipped: dict[str, list[str]] = field(default_factory=dict)
+    """Names by the reason why. That of a folder ends in a slash."""
+
+    def skip(self, name: str, reason: str) -> None:
+        self.skipped.setdefault(reason, []).append(name)
 
 
 class Workspace:
-    """A turn's folder, less perdure's home and settings files. A link counts as what it points to."""
+    """A turn's folder and `read_paths`, less perdure's home and settings files. A link counts as what it points to."""
 
-    def __init__(self, context: ToolContext) -> None:
-        settings = context.settings
-        self.root = _real(context.workspace)
+    def __init__(self, settings: Settings, root: Path) -> None:
+        self.root = _real(root)
         private = [_real(Path(path)) for path in (settings.home, settings.mcp_config, *FILES) if path]
         # Folded, since many file systems take .ENV for .env. A home that holds the workspace does not hide it.
-        self._private = tuple(f"{path}/".casefold() for path in private if path not in self.root.parents)
-        self._inside = f"{self.root}/".replace("//", "/")
+        self._private = tuple(_prefix(path).casefold() for path in private)
+        self._private_inside = tuple(_prefix(path).casefold() for path in private if path not in self.root.parents)
+        self._inside = _prefix(self.root)
+        self._readable = tuple(_prefix(_real(path)) for path in settings.read_paths)
 
-    def locate(self, path: str) -> Path:
+    def locate(self, path: str, *, writing: bool = False) -> Path:
         """Where `path` really is. It need not exist."""
         if "\0" in path:
             raise ToolError("A path cannot hold a NUL character.")
-        real = _real(self.root / path)
+        real = self._resolve(path)
         if refusal := self._refusal(real):
-            raise ToolError(f"{path} {refusal}.")
+            hint = f", which is {self.root}.{self._hint(path)}" if refusal == _OUTSIDE else "."
+            raise ToolError(f"{path} is {refusal}{hint}")
+        if writing and not _prefix(real).startswith(self._inside):
+            raise ToolError(f"{path} is {_OUTSIDE}, in a folder that may only be read.")
         return real
+
+    def check_new(self, path: str, real: Path) -> None:
+        """Refuse to create what is more likely a slip than a name."""
+        if names.is_garbled(path):
+            advice = "Give a plain path, with / between folders, and no quotes, variables or outer spaces."
+            raise ToolError(f"{path!r} was not created. {advice}{self._hint(path)}")
+        first_new = _first_missing(real)
+        for entry in first_new.parent.iterdir():
+            if names.folded(entry.name) == names.folded(first_new.name):
+                meant = self.name(entry / real.relative_to(first_new))
+                raise ToolError(f"{path} was not created: its name is all but taken. Did you mean {meant}?")
 
     def name(self, path: Path) -> str:
         return str(path).removeprefix(self._inside)
 
-    def files(self, path: str) -> Iterator[Path]:
-        """The regular files at or under `path`, in order, less those that git ignores."""
-        start = self.locate(path)
+    def listing(self, path: str, glob: str | None = None) -> Listing:
+        """The regular files at or under `path` that match `glob`, in order, and what was not looked at."""
+        start, found = self.locate(path), Listing()
         if start.is_dir():
-            return self._walk(start, ask_git=True)
-        if not start.is_file():
-            raise ToolError(f"There is no file or folder {path}.")
-        return iter([start])
+            # Whoever names a folder whose contents git ignores wants to see into it.
+            ignored = start != self.root and git(start, "check-ignore", "--no-index", "any-name")
+            self._walk(start, found, ask_git=not ignored)
+        else:
+            regular(start, path)
+            found.files.append(self.name(start))
+        matches = names.matcher(glob and glob.removeprefix(self._inside))
+        skipped = {why: [n for n in each if n.endswith("/") or matches(n)] for why, each in found.skipped.items()}
+        return Listing([*filter(matches, found.files)], {why: each for why, each in skipped.items() if each})
 
-    def _walk(self, folder: Path, *, ask_git: bool) -> Iterator[Path]:
-        # Git lists nothing in a folder that it ignores, but whoever names that folder wants to see into it.
-        names = (ask_git and _known_to_git(folder)) or _entries(folder)
+    @contextmanager
+    def plain_errors(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise ToolError(f"There is no file or folder {path}.{self._hint(path)}") from None
+        except OSError as error:
+            raise ToolError(f"{path}: {error.strerror}.") from None
+
+    def _resolve(self, path: str) -> Path:
+        return _real(self.root / os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises on ~$report.docx
+
+    def _hint(self, path: str) -> str:
+        found = Listing()
+        with suppress(OSError):
+            self._walk(self.root, found, ask_git=True)
+            # Its neighbours count even where git ignores them, or they are in `read_paths`.
+            beside = _first_missing(self._resolve(path)).parent.iterdir()
+            found.files += [self.name(each) for each in beside if not self._refusal(_real(each))]
+        folders = {name.rpartition("/")[0] for name in found.files}
+        folders |= {str(above) for folder in folders for above in Path(folder).parents if not above.is_absolute()}
+        meant = names.nearest(path, [*found.files, *sorted(folders - {"", "."})])
+        return f" Did you mean {' or '.join(meant)}?" if meant else ""
+
+    def _walk(self, folder: Path, found: Listing, *, ask_git: bool) -> None:
+        known = _listed_by_git(folder, "--cached") if ask_git else []
+        for name in _listed_by_git(folder, "--ignored", "--directory") if known else []:
+            found.skip(self.name(folder / name) + "/" * name.endswith("/"), IGNORED)
         parents: dict[Path, Path] = {}
-        for name in sorted(set(names) - {".git"}):
+        for name in sorted(set(known or (each.name for each in folder.iterdir())) - {".git"}):
             path = folder / name
-            with suppress(OSError):
+            try:
                 if path.parent not in parents:
                     parents[path.parent] = _real(path.parent)
                 real = _real(path) if path.is_symlink() else parents[path.parent] / path.name
-                if self._refusal(real):
-                    continue
-                if real.is_file():
-                    yield path
+                if refusal := self._refusal(real):
+                    found.skip(self.name(path) + "/" * real.is_dir(), refusal)
+                elif real.is_file():
+                    found.files.append(self.name(path))
                 elif real == path and real.is_dir():
-                    yield from self._walk(path, ask_git=(path / ".git").exists())
+                    self._walk(path, found, ask_git=(path / ".git").exists())
+                elif real.is_dir():
+                    found.skip(f"{self.name(path)}/", "a link (give one as path to look in it)")
+            except OSError:
+                found.skip(f"{self.name(path)}/", "unreadable")
 
     def _refusal(self, real: Path) -> str | None:
-        text = f"{real}/"
-        if not text.startswith(self._inside):
-            return "is outside the workspace"
-        if text.casefold().startswith(self._private) or (real.name.casefold() in FILES and not real.is_dir()):
-            return "holds settings or state, which tools may not touch"
+        text = _prefix(real)
+        inside = text.startswith(self._inside)
+        if not (inside or text.startswith(self._readable)):
+            return _OUTSIDE
+        private = self._private_inside if inside else self._private
+        if text.casefold().startswith(private) or (real.name.casefold() in FILES and not real.is_dir()):
+            return _PRIVATE
         return None
+
+
+def git(folder: Path, *arguments: str) -> str:
+    """What git prints: nothing outside a repository, or with no git."""
+    # A repository's own settings can name a program as fsmonitor, and a read-only tool must not run it.
+    command = ["git", "-c", "core.fsmonitor=false", *arguments]
+    try:
+        done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=20)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return os.fsdecode(done.stdout).removesuffix("\n")
+
+
+def _listed_by_git(folder: Path, *options: str) -> list[str]:
+    listed = git(folder, "ls-files", "-z", "--others", "--exclude-standard", *options)
+    return [name for name in listed.split("\0") if name not in ("", "./")]
+
+
+def _first_missing(real: Path) -> Path:
+    return next(path for path in (real, *real.parents) if path.parent.exists())
+
+
+def _prefix(folder: Path) -> str:
+    return f"{folder}/".replace("//", "/")
 
 
 def _real(path: Path) -> Path:
     # Twice: at a loop of links, realpath gives up and leaves the links in the rest of the path unresolved.
     real = os.path.realpath(path)
     return Path(os.path.realpath(real))
-
-
-def _entries(folder: Path) -> list[str]:
-    return [path.name for path in folder.iterdir()]
-
-
-def _known_to_git(folder: Path) -> list[str]:
-    # A repository's own settings can name a program as fsmonitor, and a read-only tool must not run it.
-    command = ["git", "-c", "core.fsmonitor=false", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    try:
-        listed = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=20).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    return [name for name in os.fsdecode(listed).split("\0") if name not in ("", "./")]

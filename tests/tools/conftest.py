@@ -6,6 +6,7 @@ import pytest
 
 from perdure.settings import Settings
 from perdure.tools import Toolbox, ToolContext
+from perdure.tools.seen import SeenInMemory
 
 
 @pytest.fixture
@@ -26,7 +27,9 @@ def settings(workspace):
 
 @pytest.fixture
 def context(settings):
-    return lambda **fields: ToolContext(**{"workspace": settings.workspace, "settings": settings, **fields})
+    """Contexts for the calls of one conversation."""
+    shared = {"workspace": settings.workspace, "settings": settings, "seen": SeenInMemory()}
+    return lambda **fields: ToolContext(**shared | fields)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from perdure.tools import files
+from perdure.tools import finding
 
 
 async def test_a_file_is_written_found_edited_and_read(call):
@@ -31,7 +31,7 @@ async def test_an_edit_keeps_the_other_bytes_and_the_mode(call, workspace, befor
     assert (file.read_bytes(), file.stat().st_mode & 0o777) == (after, 0o751)
 
 
-@pytest.mark.parametrize(("old", "message"), [("aa", "more than once"), ("b", "is not in"), ("", "at least 1")])
+@pytest.mark.parametrize(("old", "message"), [("aa", "2 times, at line 1"), ("b", "is not in"), ("", "at least 1")])
 async def test_an_edit_that_is_not_certain_changes_nothing(call, workspace, old, message):
     (workspace / "a").write_text("aaa")
     assert message in (await call("edit_file", path="a", old=old, new="x")).content
@@ -56,16 +56,21 @@ async def test_the_tools_stay_inside_the_workspace_and_out_of_the_home_and_setti
         ]:
             assert result.outcome == "error" and "private" not in result.content.replace(path, ""), path
     assert [(workspace / name).read_text() for name in private] == ["private"] * 4
-    assert (await call("search_files", pattern="private")).content == "No matches."
-    assert (await call("list_files")).content == "No files."
+    skipped = (
+        "[Skipped, as settings or state, which tools may not touch: .env, alias, perdure.toml, state/]\n"
+        "[Skipped, as outside the workspace: link, up/]"
+    )
+    assert (await call("search_files", pattern="private")).content == f"No matches.\n{skipped}"
+    assert (await call("list_files")).content == f"No files.\n{skipped}"
 
 
 async def test_what_git_ignores_is_left_out_unless_it_is_asked_for(call, workspace):
     subprocess.run(["git", "init", "-q"], check=True)
     for path, content in {".gitignore": "build/", "build/out": "needle", "é.txt": "needle"}.items():
         await call("write_file", path=path, content=content)
-    assert (await call("list_files")).content == ".gitignore\né.txt"
-    assert (await call("search_files", pattern="needle")).content == "é.txt:1:needle"
+    skipped = "[Skipped, as ignored by git (give one as path to look in it): build/]"
+    assert (await call("list_files")).content == f".gitignore\né.txt\n{skipped}"
+    assert (await call("search_files", pattern="needle")).content == f"é.txt:1:needle\n{skipped}"
     assert (await call("list_files", path="build")).content == "build/out"
 
 
@@ -75,7 +80,7 @@ async def test_a_fifo_and_a_binary_file_give_short_answers(call, workspace):
     assert "not a regular file" in (await call("read_file", path="fifo")).content
     assert "not a regular file" in (await call("write_file", path="fifo", content="")).content
     assert "binary file" in (await call("read_file", path="image")).content
-    assert (await call("search_files", pattern="PNG")).content == "No matches."
+    assert (await call("search_files", pattern="PNG")).content == "No matches.\n[Skipped, as binary or UTF-16: image]"
 
 
 async def test_a_large_file_is_read_page_by_page(call, workspace):
@@ -103,7 +108,7 @@ async def test_a_large_tree_is_summed_up_by_folder(call, workspace):
 
 
 async def test_a_broken_or_catastrophic_pattern_is_an_error(call, workspace, monkeypatch):
-    monkeypatch.setattr(files, "SEARCH_SECONDS", 1)
+    monkeypatch.setattr(finding, "SEARCH_SECONDS", 1)
     (workspace / "a").write_text("a" * 100 + "!")
     assert "not a regular expression" in (await call("search_files", pattern="(")).content
     assert "Simplify the pattern" in (await call("search_files", pattern="(a+)+$")).content

@@ -64,7 +64,7 @@ def gone(pid):
         ("echo out; echo err >&2; exit 3", "error", "out\nerr\n[Exit code 3.]"),
         (r"printf 'a\0\377'", "ok", "a\ufffd\ufffd"),
         ("kill -9 $$", "error", "[Killed by signal 9.]"),
-        ("echo \0", "error", "[The command failed: embedded null byte.]"),
+        ("echo \0", "error", "A command cannot hold a NUL character."),
     ],
 )
 async def test_a_command_gives_its_output_and_how_it_ended(call, command, outcome, content):

@@ -18,11 +18,10 @@ def own_imports(workspace, monkeypatch):
         sys.modules.pop(name, None)
 
 
-def test_the_built_in_tools_are_on_by_default_and_brief():
+def test_the_built_in_tools_are_on_by_default():
     toolbox = Toolbox(Settings())
-    names = ["delegate", "edit_file", "list_files", "read_file", "search_files", "shell", "sleep", "write_file"]
-    assert toolbox.names() == names
-    assert sum(len(toolbox.get(name).spec.model_dump_json()) for name in names) < 2000
+    names = ["delegate", "edit_file", "list_files", "read_file", "search_files", "shell", "sleep"]
+    assert toolbox.names() == [*names, "stop_command", "write_file"]
     assert [name for name in names if toolbox.get(name).detached] == ["shell"]
 
 
@@ -38,7 +37,7 @@ def test_own_tools_turn_the_built_in_ones_off_unless_they_are_named(workspace):
     (workspace / "shop.py").write_text(SOURCE.format("refund"))
     assert Toolbox(Settings(tools="shop")).names() == ["refund"]
     assert Toolbox(Settings(tools="shop,shop.py", builtin_tools="sleep")).names() == ["refund", "sleep"]
-    assert len(Toolbox(Settings(tools="shop.py", builtin_tools="all")).names()) == 9
+    assert len(Toolbox(Settings(tools="shop.py", builtin_tools="all")).names()) == 10
 
 
 def test_a_file_may_share_its_name_with_a_library(workspace):

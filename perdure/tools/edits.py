@@ -1,0 +1,105 @@
+"""Replacing text in a file's bytes, and saying why when it cannot be done. Nothing here touches a disk."""
+
+import difflib
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from perdure.text import cut, redact
+from perdure.tools.base import ToolError
+
+MOST_PLACES = 20
+DIFF_LINES = 12
+_MOST_COMPARED = 5000
+
+
+def replace(data: bytes, old: str, new: str, *, everywhere: bool, path: str, secrets: list[str]) -> tuple[bytes, str]:
+    """The new bytes, and where they changed. Models write LF whatever the file has, so either ending matches both."""
+    if old == new:
+        raise ToolError("old and new are the same, so nothing was changed.")
+    pattern = rb"(?:\r\n|(?<!\r)\n)".join(map(re.escape, _lines(old)))
+    found = list(re.finditer(pattern, data))
+    if not found:
+        raise ToolError(f"old is not in {path}. {_miss(data, old, new, secrets)}")
+    if not everywhere and len(starts := [each.start() for each in re.finditer(b"(?=%b)" % pattern, data)]) > 1:
+        advice = "Add some of the text around the one that you mean, or set replace_all."
+        raise ToolError(f"old is in {path} {len(starts):,} times, at {_places(data, starts)}. {advice}")
+    lines = _lines(new)
+    edited = re.sub(pattern, lambda each: _line_ending(data, each.start()).join(lines) if lines[1:] else lines[0], data)
+    count = f"in {len(found):,} places, " * (len(found) > 1)
+    return edited, f"{count}at {_places(data, [each.start() for each in found])}"
+
+
+def in_style_of(before: bytes, content: str) -> bytes:
+    """`content` with the byte order mark and the line endings of the file that it replaces, which a model drops."""
+    data, mark = content.encode(), "\ufeff".encode()
+    if b"\r" not in data and before.count(b"\r\n") * 2 > before.count(b"\n"):
+        data = data.replace(b"\n", b"\r\n")
+    return mark + data.removeprefix(mark) if before.startswith(mark) else data
+
+
+def short_diff(old: str, new: str) -> list[str]:
+    """The first few lines that go and come."""
+    before, after = old.splitlines(), new.splitlines()
+    if len(before) + len(after) > _MOST_COMPARED:  # difflib would take too long
+        changed = [f"-{line}" for line in (Counter(before) - Counter(after)).elements()]
+        changed += [f"+{line}" for line in (Counter(after) - Counter(before)).elements()]
+    else:
+        changed = [line for line in list(difflib.unified_diff(before, after, n=0))[2:] if not line.startswith("@")]
+    shown = [f"{line[0]} {line[1:161]}" for line in changed[:DIFF_LINES]]
+    rest = Counter(line[0] for line in changed[DIFF_LINES:])
+    return shown + [f"… and {rest['+']:,} more added, {rest['-']:,} removed"] * bool(rest)
+
+
+def _lines(text: str) -> list[bytes]:
+    return re.split(rb"\r?\n", text.encode())
+
+
+def _line_ending(data: bytes, position: int) -> bytes:
+    """That of the line at `position`, or of the line before it if it has none."""
+    newline = data.find(b"\n", position)
+    newline = data.rfind(b"\n") if newline < 0 else newline
+    return b"\r\n" if data.endswith(b"\r\n", 0, newline + 1) else b"\n"
+
+
+def _places(data: bytes, starts: Sequence[int]) -> str:
+    numbers = list(dict.fromkeys(data.count(b"\n", 0, start) + 1 for start in starts[:MOST_PLACES]))
+    more = " and on" * (len(starts) > MOST_PLACES)
+    return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}{more}"
+
+
+def _miss(data: bytes, old: str, new: str, secrets: list[str]) -> str:
+    if b"\0" in data[:8192]:
+        return "The file is binary or UTF-16, so change it with a command."
+    if "[redacted]" in old or "\ufffd" in old:
+        return "[redacted] and \ufffd stand for bytes that you cannot see. Quote only text beside them."
+    text = redact(data.decode("utf-8-sig", "replace"), secrets).replace("\r\n", "\n")
+    lines, wanted = text.split("\n"), old.strip("\r\n").split("\n")
+    start = _most_alike(lines, wanted)
+    done = "new is there already, so the edit may have been made. " * (len(new.strip()) > 20 and new in text)
+    if start is None:
+        return f"{done}Nothing is much like it. Read the file again, and copy the text exactly."
+    near = lines[start : start + len(wanted)]
+    how = " It differs only in white space." * (_squeezed(near) == _squeezed(wanted))
+    shown = cut("\n".join(near), 3000)
+    return f"{done}The nearest text is at line {start + 1}.{how} Copy it exactly:\n{shown}"
+
+
+def _most_alike(lines: list[str], wanted: list[str]) -> int | None:
+    """Each of the longest wanted lines votes, through the lines that are like it, for where the text starts."""
+    places: dict[str, list[int]] = {}
+    for number, line in enumerate(lines):
+        places.setdefault(_squeezed([line[:300]]), []).append(number)
+    keys = [_squeezed([line[:300]]) for line in wanted]
+    votes = Counter[int]()
+    for at in sorted(range(len(keys)), key=lambda at: -len(keys[at]))[:8]:
+        key = keys[at]
+        alike = [key] if key in places else [line for line in places if key in line][:1]
+        alike = alike or difflib.get_close_matches(key, list(itertools.islice(places, _MOST_COMPARED)), n=1)
+        votes.update(max(number - at, 0) for line in alike if key for number in places[line])
+    return votes.most_common(1)[0][0] if votes else None
+
+
+def _squeezed(lines: Iterable[str]) -> str:
+    return "".join("".join(lines).split())

@@ -1,0 +1,99 @@
+"""The built-in tools that list and search files. Each says what it did not look at."""
+
+import asyncio
+import json
+import marshal
+import signal
+import sys
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from perdure.tools.base import ToolContext, ToolError
+from perdure.tools.files import LONGEST_LINE
+from perdure.tools.function import tool
+from perdure.tools.output import PAGE
+from perdure.tools.threads import in_thread
+from perdure.tools.workspace import Listing, Workspace
+
+MOST_LISTED = 300
+MOST_MATCHES = 100
+MOST_SKIPPED = 4
+SEARCH_SECONDS = 20
+
+
+@tool(read_only=True, timeout=60)
+def list_files(path: str = ".", pattern: str | None = None, *, context: ToolContext) -> str:
+    """List the files under a folder, at every depth. pattern is a glob, such as *.py or src/**/*.{ts,tsx}."""
+    workspace = Workspace(context.settings, context.workspace)
+    with workspace.plain_errors(path):
+        start, listing = workspace.locate(path), workspace.listing(path, pattern)
+    rows = listing.files or ["No files."]
+    if len(rows) > MOST_LISTED:
+        prefix = "" if start == workspace.root else f"{workspace.name(start)}/"
+        tops = Counter(prefix + "".join(name.removeprefix(prefix).partition("/")[:2]) for name in rows)
+        note = f"[… {len(rows):,} files in all. List a folder, or narrow the pattern, to see the others. …]"
+        rows = [f"{top} ({count:,} files)" if top.endswith("/") else top for top, count in tops.items()]
+        rows = [*rows[:MOST_LISTED], note]
+    return "\n".join(rows + _skipped(listing))
+
+
+@tool(read_only=True, timeout=60)
+async def search_files(
+    pattern: str,
+    path: str = ".",
+    glob: str | None = None,
+    context: Annotated[int, Field(ge=0, le=100)] | None = None,
+    *,
+    call: ToolContext,
+) -> str:
+    """Find the lines that match a Python regular expression, in a file or under a folder. It matches one line at a \
+time; start it with (?i) to ignore case. glob narrows the files, as in *.py. context adds that many lines around each \
+match."""
+    workspace = Workspace(call.settings, call.workspace)
+    with workspace.plain_errors(path):
+        listing = await in_thread(lambda: workspace.listing(path, glob))
+    job = (pattern, listing.files, call.settings.secrets, context or 0, MOST_MATCHES, PAGE, LONGEST_LINE)
+    found, in_time = await _search(workspace.root, marshal.dumps(job))
+    rows = []
+    for kind, text in found:
+        if kind == "line":
+            rows.append(text)
+        elif kind == "more":
+            rows.append("[… There are more matches. Narrow the pattern, the path or the glob to see them. …]")
+        else:
+            listing.skip(text, kind)
+    if not in_time:
+        advice = f"The search was stopped after {SEARCH_SECONDS} s. Simplify the pattern or narrow the path."
+        raise ToolError("\n".join([*rows, advice]))
+    nothing = "No file matches the glob, so nothing was searched." if glob and not listing.files else "No matches."
+    return "\n".join((rows or [nothing]) + _skipped(listing))
+
+
+async def _search(root: Path, job: bytes) -> tuple[list[list[str]], bool]:
+    """In a process of its own, since a regular expression can hold the GIL for years."""
+    pipe = asyncio.subprocess.PIPE
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("searcher.py")), str(SEARCH_SECONDS)]
+    process = await asyncio.create_subprocess_exec(
+        *command, cwd=root, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+    )
+    try:
+        found, complaint = await process.communicate(job)
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+    if process.returncode not in (0, -signal.SIGALRM):
+        raise ToolError(complaint.decode(errors="replace").strip() or "The search was killed.")
+    return [json.loads(line) for line in found.split(b"\n")[:-1]], not process.returncode
+
+
+def _skipped(listing: Listing) -> list[str]:
+    notes = []
+    for reason, names in listing.skipped.items():
+        shown = sorted(names, key=lambda name: name.rstrip("/").count("/"))[:MOST_SKIPPED]
+        more = f" and {len(names) - len(shown):,} more" * (len(names) > len(shown))
+        notes.append(f"[Skipped, as {reason}: {', '.join(shown)}{more}]")
+    return notes

@@ -1,0 +1,46 @@
+"""What the model is told about the project."""
+
+import subprocess
+from datetime import date
+
+from perdure.tools import Toolbox, default_prompt
+
+
+def test_it_has_the_facts_and_the_notes_from_the_root_down(settings, workspace):
+    subprocess.run(["git", "init", "-q", "-b", "topic"], check=True)
+    inner = workspace / "a/b"
+    (inner / "below").mkdir(parents=True)
+    notes = {"../AGENTS.md": "ABOVE", "AGENTS.md": "ROOT sk-very-secret-key", "CLAUDE.md": "SHADOWED"}
+    for name, text in (notes | {"a/b/CLAUDE.md": "INNER", "a/b/below/AGENTS.md": "BELOW"}).items():
+        (workspace / name).write_text(text)
+    before = date.today()
+
+    prompt = default_prompt(settings, inner)
+
+    assert f"{inner}\n" in prompt and "branch: topic" in prompt
+    assert str(before) in prompt or str(date.today()) in prompt
+    assert prompt.index("ROOT [redacted]") < prompt.index("INNER")
+    assert not any(word in prompt for word in ("ABOVE", "SHADOWED", "BELOW"))
+
+
+def test_a_link_cannot_bring_in_what_a_tool_could_not_read(settings, workspace):
+    for name, target in (("AGENTS.md", "../outside"), ("CLAUDE.md", ".env")):
+        (workspace / target).write_text("PRIVATE")
+        (workspace / name).symlink_to(target)
+    prompt = default_prompt(settings, workspace)
+    assert "PRIVATE" not in prompt and "Not a git repository" in prompt
+
+
+def test_long_notes_are_cut_and_do_not_crowd_out_short_ones(settings, workspace):
+    subprocess.run(["git", "init", "-q"], check=True)
+    (workspace / "a").mkdir()
+    (workspace / "AGENTS.md").write_bytes(b"caf\xe9\0 " * 100_000)
+    (workspace / "a/AGENTS.md").write_text("INNER")
+    prompt = default_prompt(settings, workspace / "a")
+    assert len(prompt) < 35_000 and "The rest is left out" in prompt and "INNER" in prompt and "\0" not in prompt
+
+
+def test_the_prompt_and_the_tools_are_brief(settings, workspace):
+    toolbox = Toolbox(settings)
+    specs = "".join(toolbox.get(name).spec.model_dump_json() for name in toolbox.names())
+    assert len(default_prompt(settings, workspace) + specs) < 2000 * 3
