@@ -15,6 +15,7 @@ from perdure.activities.services import Services
 from perdure.store import receipts
 from perdure.store.transaction import Sealed
 from perdure.tools import Tool, ToolContext, TransientError
+from perdure.tools.seen import SeenInMemory
 from perdure.types.events import custom
 from perdure.types.messages import ToolResult
 from perdure.types.payloads import Call, CallResult
@@ -27,6 +28,7 @@ class ToolCalls:
 
     def __init__(self) -> None:
         self._running: dict[str, asyncio.Task[CallResult]] = {}
+        self._seen: dict[str, SeenInMemory] = {}
 
     @activity.defn
     async def run_tool(self, call: Call) -> CallResult:
@@ -82,6 +84,7 @@ class ToolCalls:
             progress=progress,
             stopping=threading.Event(),
             resumed=permit.resumed,
+            seen=self._seen.setdefault(permit.conversation_id, SeenInMemory()),
         )
         started = time.monotonic()
         running = asyncio.create_task(tool.run(permit.arguments, context))

@@ -1,8 +1,11 @@
 """What a turn pins when it starts: its request's choices, over this worker's settings."""
 
+from pathlib import Path
+
 from perdure.errors import InvalidRequest
-from perdure.settings import Settings
-from perdure.tools import Toolbox
+from perdure.settings import EMBEDDED, Settings
+from perdure.tools import Toolbox, default_prompt
+from perdure.tools.toolbox import BUILT_IN
 from perdure.types.payloads import Limits, Plan
 from perdure.types.turns import TurnRequest
 
@@ -15,11 +18,18 @@ def plan(settings: Settings, toolbox: Toolbox, default_window: int, request: Tur
         name: getattr(settings, name) if getattr(request, name) is None else getattr(request, name)
         for name in ("max_steps", "max_tokens", "max_seconds")
     }
+    workspace, prompt = _workspace(settings, request.workspace or "."), settings.system_prompt
+    if (
+        toolbox.get("read_file") is BUILT_IN["read_file"]
+        and (request.model or settings.model) != EMBEDDED
+        and "system_prompt" not in settings.model_fields_set
+    ):
+        prompt = default_prompt(settings, Path(workspace))
     return Plan(
         model=request.model or settings.model,
-        system_prompt=settings.system_prompt if request.system_prompt is None else request.system_prompt,
+        system_prompt=prompt if request.system_prompt is None else request.system_prompt,
         tools=[name for name in offered if request.tools is None or name in request.tools],
-        workspace=_workspace(settings, request.workspace or "."),
+        workspace=workspace,
         approval="waived" if request.approval == "auto" else request.approval or settings.approval,
         metadata=request.metadata,
         limits=Limits(

@@ -1,21 +1,16 @@
 """When a turn ends, and what it tells the model on the way. Pure functions of its progress."""
 
-from perdure.text import digest
-from perdure.types.payloads import Call, CallResult, Ending, Progress, Reply
+from perdure.types.payloads import CallResult, Ending, Progress, Reply
+from perdure.workflows.cycles import Cycles
 
 CROWDED = 0.8
 MAX_CUT_OFFS = 3
 MAX_EMPTY_REPLIES = 2
 MAX_UNKNOWN_OUTCOMES = 3
-WARN_AT_REPEATS = 3
-MAX_REPEATS = 5
 
 CONTINUE = (
     "[perdure] Your reply was cut off at the length limit, and no tool call in it ran. "
     "Continue exactly where it stopped, and make any tool call again, smaller."
-)
-REPEATING = (
-    "[perdure] The same call has now failed the same way several times. Try something else, or say what blocks you."
 )
 TOO_MANY_UNKNOWN = (
     f"{MAX_UNKNOWN_OUTCOMES} tool calls have an unknown outcome; a tool may be killing its worker. "
@@ -28,10 +23,17 @@ def judge(progress: Progress, reply: Reply | None, results: list[CallResult]) ->
     if reply is None or (reply.text.strip() and not reply.calls and not reply.cut_off):
         return Ending(reason="completed")
     _count(progress, reply, results)
+    cycles = Cycles.model_validate(progress.cycles)
+    verdict = cycles.take(
+        [(c.tool, c.arguments, r.content, r.outcome) for c, r in zip(reply.calls, results, strict=True)]
+    )
+    progress.cycles = cycles.model_dump()
+    if verdict.ending:
+        return Ending(reason="limit", error=verdict.ending)
     if ending := _over_a_limit(progress):
         return ending
     progress.iteration += 1
-    progress.note = CONTINUE if reply.cut_off else REPEATING if progress.repeats >= WARN_AT_REPEATS else None
+    progress.note = CONTINUE if reply.cut_off else verdict.warning
     return None
 
 
@@ -57,16 +59,6 @@ def _count(progress: Progress, reply: Reply, results: list[CallResult]) -> None:
     progress.cut_offs = progress.cut_offs + 1 if reply.cut_off else 0
     progress.empty_replies = 0 if reply.calls or reply.cut_off else progress.empty_replies + 1
     progress.unknown_outcomes += sum(result.outcome == "unknown" for result in results)
-    failure = _failure(reply.calls, results)
-    progress.repeats = 0 if failure is None else progress.repeats + 1 if failure == progress.last_failure else 1
-    progress.last_failure = failure
-
-
-def _failure(calls: list[Call], results: list[CallResult]) -> str | None:
-    """A name for a step in which every call failed, the same for the same calls with the same results."""
-    if not results or any(result.outcome not in ("error", "denied") for result in results):
-        return None
-    return digest(*(f"{call.tool} {call.arguments}" for call in calls), *(result.content for result in results))
 
 
 def _over_a_limit(progress: Progress) -> Ending | None:
@@ -75,8 +67,6 @@ def _over_a_limit(progress: Progress) -> Ending | None:
         return Ending(reason="no_output", error=f"The model gave {progress.empty_replies} empty replies in a row.")
     if progress.cut_offs > MAX_CUT_OFFS:
         return Ending(reason="limit", error="The model's replies keep being cut off. Raise its limit in extra_body.")
-    if progress.repeats >= MAX_REPEATS:
-        return Ending(reason="limit", error=f"The model made the same failing call {MAX_REPEATS} times in a row.")
     if limits.max_steps and progress.iteration + 1 >= limits.max_steps:
         return _limit(f"{limits.max_steps} step{'s' * (limits.max_steps > 1)}", "--max-steps")
     if limits.max_tokens and progress.tokens >= limits.max_tokens:

@@ -73,8 +73,7 @@ class Progress(BaseModel):
     cut_offs: int = 0
     empty_replies: int = 0
     unknown_outcomes: int = 0
-    last_failure: str | None = None
-    repeats: int = 0
+    cycles: dict[str, JsonValue] = {}
     steers: int = 0
 
 
