@@ -8,7 +8,7 @@ import termios
 from signal import SIGINT
 
 import perdure
-from perdure.cli import calls, screen
+from perdure.cli import calls, keyboard, screen
 from perdure.cli.signals import Signalled
 from perdure.types.turns import Turn
 
@@ -36,11 +36,12 @@ async def ask(client: perdure.Client, turn: Turn) -> None:
     from prompt_toolkit.output import create_output
 
     termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed before the question is no answer to it
-    show(client, turn)
     session = PromptSession[str](output=create_output(sys.stderr), interrupt_exception=_ControlC)
     prompt = [("bold", "Allow it? "), ("", f"{CHOICES}: ")]
-    while not await answer(client, turn, await session.prompt_async([*prompt], handle_sigint=False)):
-        pass
+    with keyboard.ctrl_d_as_a_key():
+        show(client, turn)
+        while not await answer(client, turn, await session.prompt_async([*prompt], handle_sigint=False)):
+            pass
 
 
 async def answer(client: perdure.Client, turn: Turn, line: str) -> bool:

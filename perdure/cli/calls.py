@@ -1,4 +1,4 @@
-"""A tool call for a person to read: on one line, or whole when it asks for an approval."""
+"""A tool call for a person to read: on one line, whole when it asks for an approval, and what came of it."""
 
 import difflib
 import json
@@ -44,6 +44,29 @@ def whole(approval: Approval, workspace: Path) -> Panel:
             body = []
     body += [text(f"{name}: {json.dumps(value, ensure_ascii=False, indent=2)}") for name, value in rest.items()]
     return Panel(Group(*body), title=text(approval.tool, "bold"), title_align="left", border_style="yellow")
+
+
+def failure(tool: str, result: str) -> str:
+    """A command says what went wrong at its end, above perdure's own note. Any other tool says it first."""
+    if tool != "shell":
+        return headline(result, 160)
+    lines = [each for each in result[-4000:].splitlines() if each.strip()]
+    return " ".join(headline(each.strip("= "), 160) for each in lines[-2:])
+
+
+def change(tool: str, arguments: str, result: str) -> list[Text]:
+    """A short diff, for a call that has changed a file."""
+    from perdure.tools.edits import short_diff
+
+    lines = []
+    with suppress(ValueError, RecursionError):
+        match tool, json.loads(arguments):
+            case "edit_file", {"old": old, "new": new}:
+                lines = short_diff(str(old), str(new))
+            case "write_file", {"content": content}:
+                # Only the worker knows what was there, and if anything was, its result has the diff.
+                lines = result.split("\n")[1:] or short_diff("", str(content))
+    return [text(each, _DIFF_STYLES.get(each[:1], "dim")) for each in lines]
 
 
 def _gist(tool: str, given: Mapping[str, JsonValue]) -> str:

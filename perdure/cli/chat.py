@@ -1,4 +1,4 @@
-"""`perdure chat`: one prompt that stays up, with the turns told above it."""
+"""`perdure chat`: one prompt that stays up, with the turns rendered above it."""
 
 from __future__ import annotations
 
@@ -11,17 +11,18 @@ from typing import TextIO, cast
 
 from prompt_toolkit import ANSI, PromptSession
 from prompt_toolkit.buffer import Buffer
+from prompt_toolkit.filters import Condition
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.patch_stdout import StdoutProxy
 from rich.text import Text
 
 import perdure
-from perdure.cli import asking, hosting, outcome, screen
+from perdure.cli import asking, continuing, hosting, keyboard, outcome, screen
 from perdure.cli.following import Follower, first_of
-from perdure.cli.options import Continued, Model, Yes
+from perdure.cli.options import Continued, Latest, Model, Yes
+from perdure.cli.rendering import Renderer
 from perdure.cli.signals import Signalled, Signals
-from perdure.cli.story import Story
 from perdure.errors import InvalidRequest, PerdureError
 from perdure.types.turns import Turn, new_id
 
@@ -29,20 +30,32 @@ _HELP = {
     "/stop": "End the turn and keep its work. Ctrl-C does the same.",
     "/retry": "Go on after a pause or a failure.",
     "/new": "Start a new conversation.",
+    "/model": "Show the model. `/model NAME` changes it from the next turn, or at /retry.",
+    "/compact": "Have the model summarise the older messages.",
+    "/context": "Show how full the window is, and what has been spent.",
     "/help": "Show this.",
     "/quit": "Leave, without stopping the turn. Ctrl-D does the same.",
     "Alt-Enter": "Start another line.",
 }
 
 
-async def chat(*, conversation: Continued = None, yes: Yes = False, model: Model = None) -> None:
+async def chat(
+    *, conversation: Continued = None, latest: Latest = False, yes: Yes = False, model: Model = None
+) -> None:
     """Talk with the agent. Typing while it works steers it."""
     if not (asking.can_ask() and sys.stdout.isatty()):
         raise InvalidRequest("chat needs a terminal. In a script, use `perdure run -c CONVERSATION TASK`.")
+    continuing.check(conversation, latest)
+    with suppress(EOFError), keyboard.ctrl_d_as_a_key():
+        await _open(conversation, latest, yes, model)
+
+
+async def _open(conversation: str | None, latest: bool, yes: bool, model: str | None) -> None:
     signals = Signals()
     async with AsyncExitStack() as stack:
         with signals.interruptible():
             client = await stack.enter_async_context(hosting.working(model=model))
+            conversation = await continuing.choose(client, conversation, latest)
         session = _Chat(client, conversation or new_id(), yes, model)
         try:
             with signals.interruptible(), suppress(EOFError):
@@ -58,12 +71,13 @@ async def chat(*, conversation: Continued = None, yes: Yes = False, model: Model
 class _Chat:
     def __init__(self, client: perdure.Client, conversation_id: str, yes: bool, model: str | None) -> None:
         self._client, self._conversation_id, self._yes, self._model = client, conversation_id, yes, model
+        self._model_changed = False
         self._lines = asyncio.Queue[str]()
         self._to_follow = asyncio.Queue[str]()
         self._seen: set[str] = set()
         self._live: list[str] = []
-        """The conversation's turns that have not been told to their end, oldest first."""
-        self._story: Story | None = None
+        """The conversation's turns that have not been followed to their end, oldest first."""
+        self._renderer: Renderer | None = None
         self._settled: Turn | None = None
         """The newest turn, while it needs a person or once it has ended."""
 
@@ -74,10 +88,11 @@ class _Chat:
         for turn in reversed(live.items):
             self._add(turn.id)
         screen.note(f"conversation {self._conversation_id} · /help lists the commands")
+        await continuing.show_last_exchange(self._client, self._conversation_id)
         with StdoutProxy(sleep_between_writes=0.02, raw=True) as proxy:
             above_prompt = cast(TextIO, proxy)
             with redirect_stdout(above_prompt), redirect_stderr(above_prompt):
-                await first_of(self._read(), self._obey(), self._tell())
+                await first_of(self._read(), self._obey(), self._follow_each())
 
     async def stop(self) -> None:
         for turn_id in reversed(self._live.copy()):
@@ -101,6 +116,10 @@ class _Chat:
             else:
                 event.current_buffer.reset()
 
+        @keys.add("c-d", filter=Condition(lambda: not session.default_buffer.text))
+        def leave(event: KeyPressEvent) -> None:
+            self._lines.put_nowait("/quit")  # behind the lines that were typed before it
+
         @keys.add("escape", "enter")
         def break_line(event: KeyPressEvent) -> None:
             event.current_buffer.newline()
@@ -110,7 +129,7 @@ class _Chat:
             return False
 
         history = FileHistory(self._client.settings.home / "chat-history")
-        session = PromptSession[str](
+        session: PromptSession[str] = PromptSession(
             self._prompt, history=history, key_bindings=keys, refresh_interval=0.1, erase_when_done=True
         )
         session.default_buffer.accept_handler = accept
@@ -118,8 +137,8 @@ class _Chat:
 
     def _prompt(self) -> ANSI:
         with screen.err.capture() as captured:
-            if self._story:
-                screen.err.print(self._story)
+            if self._renderer:
+                screen.err.print(self._renderer)
             elif self._settled and self._settled.status == "waiting":
                 screen.err.print(Text.assemble(("Allow it? ", "bold"), asking.CHOICES))
             screen.err.print(Text("\n> ", "bold cyan"), end="")
@@ -146,9 +165,18 @@ class _Chat:
             case "/stop":
                 screen.note("Nothing is running. /quit or Ctrl-D leaves.")
             case "/retry" if settled:
-                self._add((await client.retry(settled.id)).id)
+                self._add((await client.retry(settled.id, model=self._model if self._model_changed else None)).id)
             case "/retry":
                 screen.note("There is nothing to retry.")
+            case "/model":
+                screen.note(f"model {await self._current_model()}")
+            case _ if line.split()[0] == "/model":
+                self._model, self._model_changed = line.removeprefix("/model").strip(), True
+                screen.note(f"model {self._model}, from the next turn")
+            case "/context":
+                await continuing.show_context(client, self._conversation_id, await self._current_model())
+            case "/compact":
+                self._add((await client.compact(self._conversation_id)).id)
             case "/new" if self._live:
                 screen.note("A turn is under way. Wait for it, or /stop it first.")
             case "/new":
@@ -170,13 +198,18 @@ class _Chat:
                 )
                 self._add(turn.id)
 
+    async def _current_model(self) -> str:
+        """On a cluster the choice is the worker's, which only a turn can tell."""
+        ran = self._settled and not self._model and await self._client.model_of(self._settled.id)
+        return self._model or ran or self._client.settings.model
+
     def _add(self, turn_id: str) -> None:
         if turn_id not in self._seen:
             self._seen.add(turn_id)
             self._live.append(turn_id)
             self._to_follow.put_nowait(turn_id)
 
-    async def _tell(self) -> None:
+    async def _follow_each(self) -> None:
         while True:
             turn = await self._follow(await self._to_follow.get())
             self._live.remove(turn.id)
@@ -185,6 +218,7 @@ class _Chat:
                 self._add(turn.followed_by)
             outcome.answer(turn)
             outcome.explain(turn)
+            outcome.still_running(self._client, turn)
             screen.note(outcome.cost(turn))
 
     async def _follow(self, turn_id: str) -> Turn:
@@ -192,9 +226,9 @@ class _Chat:
         if link := (await self._client.turn(turn_id)).temporal_ui_url:
             screen.note(link)
         while True:
-            self._story, self._settled = follower.story, None
+            self._renderer, self._settled = follower.renderer, None
             turn = await follower.settle()
-            self._story, self._settled = None, turn
+            self._renderer, self._settled = None, turn
             if turn.end_reason:
                 return turn
             if turn.status == "waiting":

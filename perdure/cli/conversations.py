@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from perdure.cli import calls, hosting, options, screen, watching
+from perdure.cli import calls, following, hosting, options, screen
 from perdure.cli.options import FIRST_PAGE, ConversationId, Json, Paging
 from perdure.cli.prose import Prose
 from perdure.cli.signals import Signals
@@ -88,7 +88,7 @@ async def compact(
     async with hosting.connect() as client:
         turn = await client.compact(conversation, into=into)
         if not await hosting.warn_if_no_worker(client, turn.id):
-            return await watching.watch(client, turn, Signals(), json=json)
+            return await following.follow(client, turn, Signals(), json=json)
     if json:
         screen.as_json(turn)
     return 0

@@ -7,6 +7,7 @@ import logging
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, redirect_stdout
+from weakref import WeakSet
 
 import perdure
 from perdure import logs
@@ -15,6 +16,7 @@ from perdure.errors import SettingsError
 from perdure.settings import EMBEDDED, Settings
 
 _QUIET_DRAIN = 2
+_hosts: WeakSet[perdure.Client] = WeakSet()
 
 
 def connect() -> perdure.Client:
@@ -34,6 +36,7 @@ async def working(*, model: str | None = None, turns_model: str | None = None) -
             yield client
         return
     host = perdure.Client(Settings.load(model=model or _adopted(settings, turns_model)), worker=True)
+    _hosts.add(host)
     async with AsyncExitStack() as after_drain, host:
         if host.picked_up:
             shown = ", ".join(host.picked_up[:5]) + ", …" * (len(host.picked_up) > 5)
@@ -46,9 +49,14 @@ async def working(*, model: str | None = None, turns_model: str | None = None) -
             after_drain.callback(asyncio.get_running_loop().call_later(_QUIET_DRAIN, screen.note, why).cancel)
 
 
+async def has_worker(client: perdure.Client) -> bool:
+    """Our own counts even when the machine is so busy, as at a first start, that it is late to report."""
+    return client in _hosts or bool((await client.status()).workers)
+
+
 async def warn_if_no_worker(client: perdure.Client, turn_id: str) -> bool:
     """Whether there is none."""
-    if missing := not (await client.status()).workers:
+    if missing := not await has_worker(client):
         say_no_worker(client, turn_id)
     return missing
 

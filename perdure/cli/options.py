@@ -16,6 +16,7 @@ Model = Annotated[str | None, Parameter(help="The model, instead of PERDURE_MODE
 TurnId = Annotated[str, Parameter(help="The turn's id.")]
 ConversationId = Annotated[str, Parameter(help="The conversation's id.")]
 Continued = Annotated[str | None, Parameter(alias="-c", help="The conversation to continue, or to create.")]
+Latest = Annotated[bool, Parameter(name="--continue", help="Continue this folder's latest conversation.")]
 MaxSteps = Annotated[int | None, Parameter(help="The limit on steps; 0 is none.")]
 MaxTokens = Annotated[int | None, Parameter(help="The limit on prompt and completion tokens; 0 is none.")]
 MaxSeconds = Annotated[float | None, Parameter(help="The limit on running time; 0 is none.")]

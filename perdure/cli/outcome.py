@@ -1,9 +1,14 @@
 """How a turn stands when a command leaves it: the answer, what to do next, and the exit code."""
 
+from __future__ import annotations
+
 from pathlib import Path
 
+import perdure
 from perdure.cli import calls, screen
 from perdure.cli.prose import Prose
+from perdure.text import headline
+from perdure.types.messages import Usage
 from perdure.types.turns import Status, Turn
 
 EXIT_CODES: dict[Status, int] = {"completed": 0, "failed": 1, "paused": 3, "waiting": 3, "stopped": 130}
@@ -50,8 +55,20 @@ def next_steps(turn: Turn, workspace: Path) -> None:
         screen.offer({"follow it": screen.command("turns attach", turn.followed_by)})
 
 
+def still_running(client: perdure.Client, turn: Turn) -> None:
+    from perdure.tools import list_commands
+
+    for each in list_commands(client.settings, turn.id):
+        if each.running:
+            screen.note(f"In the background: {headline(each.command)}", "yellow")
+            screen.offer({"its log": each.log, "stop it": screen.command("turns stop-command", turn.id, each.id)})
+
+
 def cost(turn: Turn) -> str:
-    usage = turn.usage
-    cached = f" ({usage.cached_tokens:,} cached)" * bool(usage.cached_tokens)
     took = f"{screen.duration((turn.ended_at - turn.created_at).total_seconds())} · " if turn.ended_at else ""
-    return f"{took}{usage.prompt_tokens:,} tokens in{cached}, {usage.completion_tokens:,} out"
+    return took + tokens(turn.usage)
+
+
+def tokens(usage: Usage) -> str:
+    cached = f" ({usage.cached_tokens:,} cached)" * bool(usage.cached_tokens)
+    return f"{usage.prompt_tokens:,} tokens in{cached}, {usage.completion_tokens:,} out"

@@ -1,15 +1,18 @@
 """`perdure run`."""
 
+from __future__ import annotations
+
 import asyncio
 from contextlib import AsyncExitStack
 
 from pydantic import ValidationError
 
-from perdure.cli import hosting, options, screen, watching
-from perdure.cli.options import Continued, Json, MaxSeconds, MaxSteps, MaxTokens, Model, Yes
+import perdure
+from perdure.cli import continuing, following, hosting, options, screen
+from perdure.cli.options import Continued, Json, Latest, MaxSeconds, MaxSteps, MaxTokens, Model, Yes
 from perdure.cli.signals import Signals
 from perdure.errors import InvalidRequest, SettingsError, explain
-from perdure.types.turns import TurnRequest
+from perdure.types.turns import Turn, TurnRequest
 
 
 def run(
@@ -17,6 +20,7 @@ def run(
     /,
     *,
     conversation: Continued = None,
+    latest: Latest = False,
     turn_id: str | None = None,
     key: str | None = None,
     ephemeral: bool = False,
@@ -38,6 +42,7 @@ def run(
         detach: Leave the turn to a running worker, and print its id.
     """
     # Checked first, so that a wrong request does not wait for Temporal or for a model's download.
+    continuing.check(conversation, latest)
     try:
         request = TurnRequest(
             message=options.message(task),
@@ -54,25 +59,30 @@ def run(
         )
     except ValidationError as error:
         raise InvalidRequest(f"{explain(error)}.") from None
-    return asyncio.run((_detach if detach else _stay)(request, json))
+    return asyncio.run((_detach if detach else _stay)(request, latest, json))
 
 
-async def _stay(request: TurnRequest, json: bool) -> int:
+async def _start(client: perdure.Client, request: TurnRequest, latest: bool) -> Turn:
+    chosen = await continuing.choose(client, request.conversation_id, latest)
+    return await client.start(**request.model_copy(update={"conversation_id": chosen}).model_dump())
+
+
+async def _stay(request: TurnRequest, latest: bool, json: bool) -> int:
     signals = Signals()
     async with AsyncExitStack() as stack:
         with signals.interruptible():
             client = await stack.enter_async_context(hosting.working(model=request.model))
-        return await watching.watch(client, await client.start(**request.model_dump()), signals, json=json)
+        return await following.follow(client, await _start(client, request, latest), signals, json=json)
 
 
-async def _detach(request: TurnRequest, json: bool) -> int:
+async def _detach(request: TurnRequest, latest: bool, json: bool) -> int:
     async with hosting.connect() as client:
         if not (await client.status()).workers:
             raise SettingsError(
                 "No worker is running, so the turn was not started. Start one with `perdure serve`; then --detach "
                 "prints an id that `perdure turns attach` follows."
             )
-        turn = await client.start(**request.model_dump())
+        turn = await _start(client, request, latest)
     if json:
         screen.as_json(turn)
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
@@ -11,7 +12,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 import perdure
-from perdure.cli import asking, calls, hosting, options, outcome, screen, selection, watching
+from perdure.cli import asking, calls, following, hosting, options, outcome, screen, selection
 from perdure.cli.options import FIRST_PAGE, Json, MaxSeconds, MaxSteps, MaxTokens, Paging, TurnId
 from perdure.cli.selection import LIVE, NO_FILTERS, NO_SELECTION, Filters, Selection
 from perdure.cli.signals import Signals
@@ -39,7 +40,7 @@ async def list_(*, filters: Filters = NO_FILTERS, paging: Paging = FIRST_PAGE, j
 
 @app.command(sort_key=2)
 async def show(turn: TurnId, /, *, json: Json = False) -> None:
-    """Show how a turn stands, with its checkpoint, approvals and answer."""
+    """Show how a turn stands, with its checkpoint, approvals, background commands and answer."""
     async with hosting.connect() as client:
         found = await client.turn(turn)
     if json:
@@ -47,6 +48,7 @@ async def show(turn: TurnId, /, *, json: Json = False) -> None:
     else:
         _describe(found)
         outcome.next_steps(found, client.settings.workspace)
+        outcome.still_running(client, found)
 
 
 @app.command(sort_key=3)
@@ -62,7 +64,7 @@ async def attach(turn: TurnId, /, *, json: Json = False) -> int:
             client = await stack.enter_async_context(
                 hosting.working(turns_model=model) if goes_on else hosting.connect()
             )
-        return await watching.watch(client, found, signals, json=json)
+        return await following.follow(client, found, signals, json=json)
 
 
 @app.command(sort_key=4)
@@ -156,6 +158,22 @@ async def send(
         holder = await client.send(turn, text)
         said = "Sent." if holder.id == turn else f"The turn could not take the message, so it became turn {holder.id}"
         await _confirm(client, holder, said, json)
+
+
+@app.command(sort_key=11)
+async def stop_command(
+    turn: TurnId, command: Annotated[str, Parameter(help="The command's id.")], /, *, json: Json = False
+) -> int:
+    """Stop a command that a turn started in the background."""
+    from perdure import tools
+
+    async with hosting.connect() as client:
+        stopped = await asyncio.to_thread(tools.stop_command, client.settings, (await client.turn(turn)).id, command)
+    if json:
+        screen.as_json(stopped)
+    else:
+        screen.result("It was told to stop, but has not yet." if stopped.running else "The command has ended.")
+    return int(stopped.running)
 
 
 async def _each(

@@ -1,11 +1,14 @@
 """`perdure run` in a script, against a cluster."""
 
 import json
+import re
 
 import pytest
 
-from tests.project import eventually, finish
-from tests.scripted_model import call, fail, say
+from perdure import Client
+from perdure.cli import hosting
+from tests.project import eventually, finish, is_gone
+from tests.scripted_model import call, calls, fail, say
 
 
 async def test_stdout_has_the_answer_alone_and_stderr_the_progress(project, client, model, perdure, turn_id):
@@ -25,6 +28,47 @@ async def test_stdout_has_the_answer_alone_and_stderr_the_progress(project, clie
     assert "Attempt 3 in 0.0 s. The provider answered 429: Slow down." in done.stderr
     assert f"/namespaces/default/workflows/{turn_id}%201" in done.stderr
     assert "Withdrawn" not in done.stderr
+
+
+async def test_progress_has_diffs_childrens_calls_and_a_failures_last_line(project, client, model, perdure):
+    (project.folder / "a.txt").write_text("kept\nold\n")
+    model.script(
+        call("delegate", task="Mend it."),
+        call("edit_file", path="a.txt", old="kept\nold", new="kept\nnew"),
+        say("The child's answer."),
+        calls(("read_file", {"path": "a.txt"}), ("shell", {"command": "printf 'starts\\n== 8 failed ==\\n'; false"})),
+        call("write_file", path="a.txt", content="kept\nnewer\n"),
+        say("Done."),
+    )
+
+    lines = (await perdure("run", "--yes", "-c", "typo", "Go.")).stderr.splitlines()
+
+    assert lines[0] == "There is no conversation typo yet, so this is a new one."
+    assert lines[3:7] == ["● delegate Mend it.", "    ● edit_file a.txt", "      - old", "      + new"]
+    assert lines[9:-1] == ["  ✗ shell: 8 failed [Exit code 1.]", "● write_file a.txt", "  - new", "  + newer"]
+
+
+async def test_a_background_command_is_shown_after_the_answer_and_can_be_stopped(project, client, model, perdure):
+    model.script(call("shell", command="echo $$ > pid; sleep 60", background=True), say("It is up."))
+
+    ids = re.search("turns stop-command (.*)", (await perdure("run", "Go.")).stderr)[1].split()
+    pid = int((project.folder / "pid").read_text())
+    assert not is_gone(pid)
+
+    assert (await perdure("turns", "stop-command", *ids)).stdout == "The command has ended.\n"
+    assert is_gone(pid)
+
+
+async def test_a_command_that_hosts_a_worker_never_says_that_there_is_none(project, embedded, monkeypatch):
+    async def too_busy_to_report(self):
+        return (await status(self)).model_copy(update={"workers": 0})
+
+    status = Client.status
+    monkeypatch.setattr(Client, "status", too_busy_to_report)
+    monkeypatch.setattr(hosting, "_settings", project.settings)
+    monkeypatch.setattr(hosting.Settings, "load", lambda **flags: project.settings())
+    async with hosting.working() as host, hosting.connect() as onlooker:
+        assert await hosting.has_worker(host) and not await hosting.has_worker(onlooker)
 
 
 async def test_a_limit_exits_1_and_attach_follows_its_retry(client, model, perdure):
@@ -90,6 +134,7 @@ async def test_a_repeated_turn_id_replays_the_turn(client, model, perdure, turn_
         pytest.param(["run", "-"], "x" * (2**20 + 1), "over the limit of 1 MiB", id="too long"),
         pytest.param(["run", "-c", "a/b", "Go."], "", "conversation_id: must be", id="bad id"),
         pytest.param(["run", "--max-steps", "many", "Go."], "", "--max-steps", id="not a number"),
+        pytest.param(["run", "-c", "a", "--continue", "Go."], "", "either --continue or", id="two conversations"),
         pytest.param(["chat"], "", "needs a terminal", id="chat in a pipe"),
     ],
 )

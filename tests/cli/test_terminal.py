@@ -1,13 +1,13 @@
 """`run` and `chat` with a person at a terminal."""
 
-import asyncio
 import threading
 
-import pexpect
 import pytest
 
-from tests.project import eventually, messages_of, results_of, roles_of
+from tests.project import eventually, finish, messages_of, results_of, roles_of
 from tests.scripted_model import call, calls, fail, say
+
+CTRL_D = "\x04"
 
 
 @pytest.fixture
@@ -20,6 +20,7 @@ async def test_approvals_show_the_diff_or_the_command_and_take_each_answer(
 ):
     (project.folder / "a.txt").write_text("kept\nold\n")
     model.script(
+        call("read_file", path="a.txt"),
         call("write_file", path="a.txt", content="kept\nnew\n"),
         call("edit_file", path="a.txt", old="kept", new="lost"),
         calls(("shell", {"command": "echo 1 >> ledger"}), ("shell", {"command": "echo 2 >> ledger"})),
@@ -36,7 +37,7 @@ async def test_approvals_show_the_diff_or_the_command_and_take_each_answer(
     assert "\x1b[1mdone" in run.written
     assert (project.folder / "a.txt").read_text() == "kept\nnew\n"
     assert (project.folder / "ledger").read_text() == "1\n2\n"
-    assert (await results_of(client, await client.turn(turn_id)))[1].endswith("Reason: no edits here")
+    assert (await results_of(client, await client.turn(turn_id)))[2].endswith("Reason: no edits here")
 
 
 async def test_a_prompt_gives_way_to_an_answer_from_elsewhere_and_ctrl_c_at_it_stops(
@@ -136,7 +137,38 @@ async def test_chat_picks_up_a_paused_turn_and_follows_a_message_that_came_late(
     finishing.set()
     await chat.sees("Second answer.")
 
-    # While chat prints, the terminal is in line mode, which swallows a Ctrl-D.
-    while await asyncio.to_thread(chat.child.expect, [pexpect.EOF, pexpect.TIMEOUT], timeout=1):
-        chat.child.sendeof()
-    assert chat.child.wait() == 0
+    chat.child.send(CTRL_D)
+    assert await chat.exit_code() == 0
+
+
+@pytest.mark.parametrize("moment", ["", "this is a new one"], ids=["before it has started", "before the prompt is up"])
+async def test_an_early_ctrl_d_leaves_the_chat(terminal, moment):
+    chat = terminal("chat", "-c", "talk")
+    await chat.sees(moment)
+    chat.child.send(CTRL_D)
+    assert await chat.exit_code() == 0
+
+
+async def test_chat_continues_and_can_change_the_model_compact_and_show_the_window(client, model, terminal):
+    model.script(say("word " * 400), say("Elsewhere."), say("The last answer.", prompt_tokens=32_000))
+    for name, message in (("talk", "Begin."), ("other", "Other."), ("talk", "The last question.")):
+        await finish(client, message, conversation_id=name)
+    model.script(say("From the other model."), say("A summary."))
+    chat = terminal("chat", "--continue")
+
+    await chat.sees("The last question.")
+    await chat.sees("The last answer.")
+    chat.types("/context")
+    await chat.sees("32,000 of 128,000 tokens (25%)")
+    await chat.sees("2 turns")
+    chat.types("/model bigger")
+    chat.types("Go on.")
+    await chat.sees("tokens in")
+    chat.types("/compact")
+    await chat.sees("Summarised")
+    chat.child.send(f"/model\r{CTRL_D}")
+
+    await chat.sees("model bigger")
+    assert await chat.exit_code() == 0
+    assert model.requests[3].body["model"] == "bigger" and model.requests[3].messages[0]["content"] == "Begin."
+    assert "Elsewhere." not in chat.written and "a new one" not in chat.written

@@ -1,4 +1,4 @@
-"""A turn's events, told to a person on stderr."""
+"""A turn's events, rendered for a person on stderr."""
 
 import time
 from dataclasses import dataclass
@@ -20,10 +20,14 @@ class _Call:
     started: bool = False
 
 
-class Story:
-    """Prints what is settled. As a renderable it is what is not: text that can yet be withdrawn, and the wait."""
+class Renderer:
+    """Prints what is settled. As a renderable it is what is not: text that can yet be withdrawn, and the wait.
 
-    def __init__(self) -> None:
+    A child turn has a `depth`. Only its calls are shown, indented by that.
+    """
+
+    def __init__(self, depth: int = 0) -> None:
+        self._indent = "    " * depth
         self._texts: dict[str, str] = {}
         self._calls: dict[str, _Call] = {}
         self._glimpse = ""
@@ -31,7 +35,9 @@ class Story:
         self._spinner = Spinner("dots", style="cyan")
         self._doing, self._since = "starting", time.time()
 
-    def tell(self, event: Event) -> None:
+    def render(self, event: Event) -> None:
+        if self._indent and not event.kind.startswith(("TOOL_CALL_", "tool_started")):
+            return
         value, message = event.value or {}, event.message_id or ""
         call = event.tool_call_id or str(value.get("toolCallId"))
         match event.kind:
@@ -92,11 +98,18 @@ class Story:
     def _announce(self, call: _Call) -> None:
         if not call.started:
             call.started = True
-            screen.err.print(Text.assemble(("● ", "cyan"), calls.line(call.tool, call.arguments)), soft_wrap=True)
+            screen.err.print(
+                Text.assemble(self._indent, ("● ", "cyan"), calls.line(call.tool, call.arguments)), soft_wrap=True
+            )
 
     def _close(self, call: _Call, event: Event) -> None:
         self._announce(call)
         if (event.metadata or {}).get("outcome") != "ok":
-            screen.note(f"  ✗ {headline(call.tool)}: {headline(event.content or '', 160)}", "red")
+            screen.note(
+                f"{self._indent}  ✗ {headline(call.tool)}: {calls.failure(call.tool, event.content or '')}", "red"
+            )
+        else:
+            for line in calls.change(call.tool, call.arguments, event.content or ""):
+                screen.err.print(Text.assemble(self._indent, "  ", line), no_wrap=True, overflow="ellipsis")
         running = [each.tool for each in self._calls.values() if each.started]
         self._begin(f"running {running[0]}" if running else "working", event)
