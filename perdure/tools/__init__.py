@@ -6,6 +6,7 @@ from perdure.tools.commands import forget, prune, salvage
 from perdure.tools.function import tool
 from perdure.tools.prompt import default_prompt
 from perdure.tools.seen import Seen
+from perdure.tools.specs import specs_for
 from perdure.tools.toolbox import Toolbox
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "list_commands",
     "prune",
     "salvage",
+    "specs_for",
     "stop_command",
     "stop_commands",
     "tool",

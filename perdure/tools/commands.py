@@ -30,6 +30,7 @@ def salvage(settings: Settings, key: str, *, whole: bool = False) -> ToolResult 
             ending = f"Killed by signal {code[1:]}." if code.startswith("-") else f"Exit code {code}."
         case ["timeout", seconds]:
             ending = f"Timed out after {seconds} s, and was killed. If it needs longer, give a larger timeout."
+            ending += " A pipe into tail or grep holds output back; leave it out to see how far it gets." * (not output)
         case ["failed", reason]:
             ending = f"The command failed: {reason}."
         case _:

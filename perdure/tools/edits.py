@@ -18,17 +18,20 @@ def replace(data: bytes, old: str, new: str, *, everywhere: bool, path: str, sec
     """The new bytes, and where they changed. Models write LF whatever the file has, so either ending matches both."""
     if old == new:
         raise ToolError("old and new are the same, so nothing was changed.")
-    pattern = rb"(?:\r\n|(?<!\r)\n)".join(map(re.escape, _lines(old)))
-    found = list(re.finditer(pattern, data))
-    if not found:
+    pattern = re.compile(rb"(?:\r\n|(?<!\r)\n)".join(map(re.escape, _lines(old))))
+    starts = [each.start() for each in itertools.islice(pattern.finditer(data), MOST_PLACES + 1)]
+    if not starts:
         raise ToolError(f"old is not in {path}. {_miss(data, old, new, secrets)}")
-    if not everywhere and len(starts := [each.start() for each in re.finditer(b"(?=%b)" % pattern, data)]) > 1:
+    if not everywhere and (second := pattern.search(data, starts[0] + 1)):
+        count = max(sum(1 for _ in pattern.finditer(data)), 2)  # the second may overlap the first
+        places = _places(data, starts if starts[1:] else [*starts, second.start()])
         advice = "Add some of the text around the one that you mean, or set replace_all."
-        raise ToolError(f"old is in {path} {len(starts):,} times, at {_places(data, starts)}. {advice}")
+        raise ToolError(f"old is in {path} {count:,} times, at {places}. {advice}")
     lines = _lines(new)
-    edited = re.sub(pattern, lambda each: _line_ending(data, each.start()).join(lines) if lines[1:] else lines[0], data)
-    count = f"in {len(found):,} places, " * (len(found) > 1)
-    return edited, f"{count}at {_places(data, [each.start() for each in found])}"
+    edited, count = pattern.subn(
+        lambda each: _line_ending(data, each.start()).join(lines) if lines[1:] else lines[0], data
+    )
+    return edited, f"in {count:,} places, " * (count > 1) + f"at {_places(data, starts)}"
 
 
 def in_style_of(before: bytes, content: str) -> bytes:

@@ -95,7 +95,7 @@ async def edit_file(
 replace_all, every match is replaced, even one inside a longer word."""
     workspace, secrets = Workspace(context.settings, context.workspace), context.settings.secrets
     with workspace.plain_errors(path):
-        real = await in_thread(lambda: workspace.locate(path, writing=True))
+        real = await in_thread(lambda: workspace.existing(path, writing=True))
         async with disk.locked(real):
             before = await in_thread(lambda: _bytes(real, path))
             known = await Version.recall(context.seen, _key(real))

@@ -21,6 +21,7 @@ from perdure.tools.workspace import Listing, Workspace
 
 MOST_LISTED = 300
 MOST_MATCHES = 100
+MOST_NAMED = 30
 MOST_SKIPPED = 4
 SEARCH_SECONDS = 20
 
@@ -29,8 +30,7 @@ SEARCH_SECONDS = 20
 def list_files(path: str = ".", pattern: str | None = None, *, context: ToolContext) -> str:
     """List the files under a folder, at every depth. pattern is a glob, such as *.py or src/**/*.{ts,tsx}."""
     workspace = Workspace(context.settings, context.workspace)
-    with workspace.plain_errors(path):
-        start, listing = workspace.locate(path), workspace.listing(path, pattern)
+    start, listing = workspace.locate(path), workspace.listing(path, pattern)
     rows = listing.files or ["No files."]
     if len(rows) > MOST_LISTED:
         prefix = "" if start == workspace.root else f"{workspace.name(start)}/"
@@ -54,18 +54,21 @@ async def search_files(
 time; start it with (?i) to ignore case. glob narrows the files, as in *.py. context adds that many lines around each \
 match."""
     workspace = Workspace(call.settings, call.workspace)
-    with workspace.plain_errors(path):
-        listing = await in_thread(lambda: workspace.listing(path, glob))
-    job = (pattern, listing.files, call.settings.secrets, context or 0, MOST_MATCHES, PAGE, LONGEST_LINE)
+    listing = await in_thread(lambda: workspace.listing(path, glob))
+    job = (pattern, listing.files, call.settings.secrets, context or 0, MOST_MATCHES, PAGE - 2000, LONGEST_LINE)
     found, in_time = await _search(workspace.root, marshal.dumps(job))
-    rows = []
+    rows, more = [], []
     for kind, text in found:
         if kind == "line":
             rows.append(text)
         elif kind == "more":
-            rows.append("[… There are more matches. Narrow the pattern, the path or the glob to see them. …]")
+            more.append(text)
         else:
             listing.skip(text, kind)
+    if rows:
+        listing.skipped.pop("binary", None)  # nearly every project has images
+    if more:
+        rows.append(f"[… There are more matches in {_some(more, MOST_NAMED)}. Narrow the search to see them. …]")
     if not in_time:
         advice = f"The search was stopped after {SEARCH_SECONDS} s. Simplify the pattern or narrow the path."
         raise ToolError("\n".join([*rows, advice]))
@@ -91,9 +94,9 @@ async def _search(root: Path, job: bytes) -> tuple[list[list[str]], bool]:
 
 
 def _skipped(listing: Listing) -> list[str]:
-    notes = []
-    for reason, names in listing.skipped.items():
-        shown = sorted(names, key=lambda name: name.rstrip("/").count("/"))[:MOST_SKIPPED]
-        more = f" and {len(names) - len(shown):,} more" * (len(names) > len(shown))
-        notes.append(f"[Skipped, as {reason}: {', '.join(shown)}{more}]")
-    return notes
+    return [f"[Skipped, as {reason}: {_some(names, MOST_SKIPPED)}]" for reason, names in listing.skipped.items()]
+
+
+def _some(names: list[str], most: int) -> str:
+    shown = sorted(names, key=lambda name: name.rstrip("/").count("/"))[:most]
+    return ", ".join(shown) + f" and {len(names) - most:,} more" * (len(names) > most)

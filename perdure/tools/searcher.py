@@ -1,5 +1,6 @@
 """The process behind `search_files`. It reads its job from stdin, and prints a JSON pair for each thing that it finds:
-`line` and a line to show, `more` once there is no room for more, or the reason why a file was skipped and its name.
+`line` and a line to show, `more` and a file with matches that there is no room for, or the reason why a file was
+skipped and its name.
 
 It is run by path, without site-packages, so it imports the standard library alone.
 """
@@ -30,10 +31,11 @@ def main() -> None:
     for name in files:
         for is_match, row in rows(regex, name, lines(name, secrets), around, longest_line):
             most, room = most - is_match, room - len(row) - 1
-            if min(most, room) < 0:
-                return report("more", "")
-            report("line", row)
-    return None
+            if min(most, room) >= 0:
+                report("line", row)
+            elif is_match:
+                report("more", name)
+                break
 
 
 def report(kind: str, text: str) -> None:
@@ -44,8 +46,8 @@ def lines(name: str, secrets: list[str]) -> Iterator[tuple[str, int]]:
     """Each line's text, and its length in the file."""
     try:
         with open(name, "rb") as start:
-            if b"\0" in start.read(8192):
-                report("binary or UTF-16", name)
+            if b"\0" in (head := start.read(8192)):
+                report("UTF-16" if head.startswith((b"\xff\xfe", b"\xfe\xff")) else "binary", name)
                 return
         with open(name, encoding="utf-8-sig", errors="replace", newline="\n") as file:
             while line := file.readline(LONGEST_READ):

@@ -4,6 +4,7 @@ import re
 
 _ESCAPE = r"\x1b(?:\[(?P<numbers>[0-?]*)[ -/]*(?P<verb>[@-~])|[]P_^][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])"
 _CONTROL = re.compile(rf"{_ESCAPE}|[\r\x07\x08\x0e\x0f\x1b]")
+_COLOUR = re.compile(r"\x1b\[[0-9;:]*m")
 _UNFINISHED = re.compile(r"\x1b(?:\[[0-?]*[ -/]*|[]P_^][^\x07\x1b\n]{0,2000}\x1b?|[ -/]*)\Z")
 _HEIGHT = 100
 """How far up the cursor can go."""
@@ -32,7 +33,7 @@ class Terminal:
         return "".join(self._settled) + "\n".join(self._lines)
 
     def feed(self, output: str) -> None:
-        output = self._unfinished + output
+        output = _COLOUR.sub("", self._unfinished + output)  # by far the commonest, so dropped in one pass
         end = found.start() if (found := _UNFINISHED.search(output)) else len(output)
         output, self._unfinished, position = output[:end].replace("\r\n", "\n"), output[end:], 0
         for control in _CONTROL.finditer(output):
@@ -56,14 +57,19 @@ class Terminal:
         return news
 
     def _write(self, text: str) -> None:
-        for at, piece in enumerate(text.split("\n")):
+        pieces = text.split("\n")
+        if len(pieces) > 3 * _HEIGHT and self._row == len(self._lines) - 1:  # plain output, in one go
+            self._write(pieces[0])
+            self._settled.append("\n".join([*self._lines, *pieces[1:-_HEIGHT], ""]))
+            self._lines, self._row, self._column, pieces = [""], 0, 0, pieces[-_HEIGHT:]
+        for at, piece in enumerate(pieces):
             if at:
                 self._move(self._row + 1, 0)
             if piece:
                 line = self._lines[self._row].ljust(self._column)
                 self._lines[self._row] = line[: self._column] + piece + line[self._column + len(piece) :]
                 self._column += len(piece)
-        if self._column > 100 * _WIDTH and self._row == len(self._lines) - 1:  # or each colour would copy it all
+        if self._column > 100 * _WIDTH and self._row == len(self._lines) - 1:  # or each code would copy it all
             self._settled.append("\n".join(self._lines))
             self._lines, self._row, self._column = [""], 0, 0
 
@@ -76,11 +82,13 @@ class Terminal:
             self._row, self._saved = self._row - _HEIGHT, (self._saved[0] - _HEIGHT, self._saved[1])
 
     def _obey(self, control: re.Match[str]) -> None:
+        if control[0] == "\r":
+            self._column = 0
+            return
         first, second, *_ = [int(n[:4]) if n.isdigit() else 0 for n in f"{control['numbers']};".split(";")]
         row, column, line = self._row, self._column, self._lines[self._row]
         across, down = min(first or 1, _WIDTH), min(row + (first or 1), len(self._lines))
         moves = {
-            "\r": (row, 0),
             "\b": (row, column - 1),
             "A": (row - (first or 1), column),
             "B": (down, column),

@@ -51,6 +51,12 @@ class Workspace:
             raise ToolError(f"{path} is {_OUTSIDE}, in a folder that may only be read.")
         return real
 
+    def existing(self, path: str, *, writing: bool = False) -> Path:
+        """Where the regular file `path` really is. A hint for a miss takes a walk, so call this in a thread."""
+        with self.plain_errors(path):
+            regular(real := self.locate(path, writing=writing), path)
+        return real
+
     def check_new(self, path: str, real: Path) -> None:
         """Refuse to create what is more likely a slip than a name."""
         if names.is_garbled(path):
@@ -68,13 +74,14 @@ class Workspace:
     def listing(self, path: str, glob: str | None = None) -> Listing:
         """The regular files at or under `path` that match `glob`, in order, and what was not looked at."""
         start, found = self.locate(path), Listing()
-        if start.is_dir():
-            # Whoever names a folder whose contents git ignores wants to see into it.
-            ignored = start != self.root and git(start, "check-ignore", "--no-index", "any-name")
-            self._walk(start, found, ask_git=not ignored)
-        else:
-            regular(start, path)
-            found.files.append(self.name(start))
+        with self.plain_errors(path):
+            if start.is_dir():
+                # Whoever names a folder whose contents git ignores wants to see into it.
+                ignored = start != self.root and git(start, "check-ignore", "--no-index", "any-name")
+                self._walk(start, found, ask_git=not ignored)
+            else:
+                regular(start, path)
+                found.files.append(self.name(start))
         matches = names.matcher(glob and glob.removeprefix(self._inside))
         skipped = {why: [n for n in each if n.endswith("/") or matches(n)] for why, each in found.skipped.items()}
         return Listing([*filter(matches, found.files)], {why: each for why, each in skipped.items() if each})

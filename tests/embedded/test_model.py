@@ -8,6 +8,7 @@ import pytest
 from perdure.errors import SettingsError
 from perdure.provider import Ask, Endpoint, ProviderError
 from perdure.settings import Settings
+from perdure.tools import specs_for
 from perdure.tools.toolbox import BUILT_IN
 from perdure.types.messages import Function, Message, ToolCall
 from perdure.worker.embedded import Parts
@@ -66,7 +67,7 @@ async def test_a_wrong_repository_names_the_setting(tmp_path):
 
 @pytest.mark.optin
 async def test_the_default_model_reads_a_file_and_answers_from_it(tmp_path):
-    tools = [BUILT_IN[name].spec for name in sorted(BUILT_IN)]
+    tools = specs_for("embedded", [BUILT_IN[name] for name in sorted(BUILT_IN)])
 
     async with embedded(home=tmp_path) as endpoint:
         first = (await ask(endpoint, [TASK], tools)).message

@@ -80,7 +80,7 @@ async def test_a_fifo_and_a_binary_file_give_short_answers(call, workspace):
     assert "not a regular file" in (await call("read_file", path="fifo")).content
     assert "not a regular file" in (await call("write_file", path="fifo", content="")).content
     assert "binary file" in (await call("read_file", path="image")).content
-    assert (await call("search_files", pattern="PNG")).content == "No matches.\n[Skipped, as binary or UTF-16: image]"
+    assert (await call("search_files", pattern="PNG")).content == "No matches.\n[Skipped, as binary: image]"
 
 
 async def test_a_large_file_is_read_page_by_page(call, workspace):

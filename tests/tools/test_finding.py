@@ -98,6 +98,13 @@ async def test_what_was_not_searched_is_named(call, workspace):
     assert "nothing was searched" in (await call("search_files", pattern="pin", glob="*.rs")).content
 
 
+async def test_past_the_limit_the_files_with_more_matches_are_named(call, workspace):
+    (workspace / "A").write_text("needle\n" * 101)
+    (workspace / "logo.png").write_bytes(b"\0")
+    last = (await call("search_files", pattern="needle")).content.split("\n")[-1]
+    assert "more matches in A, README.md" in last and all(name in last for name in NAMES)
+
+
 async def test_context_lines_are_shown_once(call, workspace):
     (workspace / "a").write_text("1\n2\npin\n4\npin\n6\n7\n")
     found = (await call("search_files", pattern="pin", context=1)).content

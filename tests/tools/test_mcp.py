@@ -52,6 +52,7 @@ async def test_a_stdio_server_is_kept_apart_and_ends_with_the_toolbox(context, m
         whoami, add = toolbox.get("sample__whoami"), toolbox.get(toolbox.names()[1])
         assert not whoami.read_only
         assert (await add.run('{"a": 1, "b": 2}', context())).content == "3"
+        assert (await add.run('{"a": "1", "b": 2}', context())).content == "3"
         assert all(map(add.check, ["{", "[]", '{"a": 1}', '{"a": 1, "b": "x"}', '{"a": 1, "b": 2, "c": 3}']))
         server = json.loads((await whoami.run("", context())).content)
         assert server["env"]["SHOP_TOKEN"] == "[redacted]" and "PERDURE_API_KEY" not in server["env"]

@@ -67,6 +67,7 @@ async def test_colours_do_not_smuggle_a_secret_out(call):
     ("output", "shown"),
     [
         ("a\r\nb\r\n", "a\nb\n"),
+        pytest.param("x\ry" + "\nline" * 999 + "\rLI", "y" + "\nline" * 998 + "\nLIne", id="many lines"),
         ("long line\rshort", "shortline"),
         ("a 1\nb 1\n\x1b[2A\x1b[2Ka 2\n\x1b[2Kb 2\n", "a 2\nb 2\n"),
         ("|\b/\b-\bdone", "done"),

@@ -105,6 +105,12 @@ async def test_links_and_attributes_survive_an_edit(call, file, workspace):
         assert file.read_text() == f"1\n{new}\nthree\n"
 
 
+async def test_old_may_begin_with_a_line_ending(call, file):
+    file.write_bytes(b"a\r\nb\r\n")
+    await call("edit_file", path="a", old="\nb", new="\nc\nd")
+    assert file.read_bytes() == b"a\r\nc\r\nd\r\n"
+
+
 async def test_replace_all_says_where(call, file):
     file.write_bytes(b"a(x)\r\nb\r\na(y)\n")
     assert "2 times, at lines 1, 3" in (await call("edit_file", path="a", old="a(", new="c(")).content

@@ -1,0 +1,37 @@
+"""What a model is told about its tools."""
+
+from collections.abc import Iterable
+
+from perdure.settings import EMBEDDED
+from perdure.tools.base import Tool
+from perdure.tools.toolbox import BUILT_IN
+from perdure.types.messages import ToolSpec
+
+# Given the full descriptions, the embedded model makes paths up. After a change here, run the opt-in tests.
+_BRIEF = {
+    "delegate": "Give a task to another agent, which sees only this text, and get its answer.",
+    "edit_file": "Replace the text old, which must occur exactly once in the file, with new.",
+    "list_files": "List the files under a folder. Optional: pattern, such as *.py.",
+    "read_file": "Read a text file. Optional: offset (first line), limit (number of lines).",
+    "search_files": "Find the lines that match a regular expression in the files under path.",
+    "shell": "Run a shell command in the workspace. Optional: timeout in seconds (default 120).",
+    "sleep": "Wait for some seconds, or even days.",
+    "write_file": "Create or overwrite a file.",
+}
+_ADVANCED = ("background", "context", "glob", "replace_all")
+
+
+def specs_for(model: str, tools: Iterable[Tool]) -> list[ToolSpec]:
+    """The embedded model gets the built-in tools in few words, and less their advanced parts."""
+    if model != EMBEDDED:
+        return [each.spec for each in tools]
+    built_in = BUILT_IN.values()
+    offered = [each for each in tools if each not in built_in or each.name in _BRIEF]
+    return [_brief(each.spec) if each in built_in else each.spec for each in offered]
+
+
+def _brief(spec: ToolSpec) -> ToolSpec:
+    fields = spec.parameters["properties"]
+    assert isinstance(fields, dict)
+    basic = {name: field for name, field in fields.items() if name not in _ADVANCED}
+    return ToolSpec(name=spec.name, description=_BRIEF[spec.name], parameters={**spec.parameters, "properties": basic})
