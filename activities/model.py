@@ -13,7 +13,7 @@ from perdure.activities.services import Services
 from perdure.store import steps, transcript
 from perdure.store.transaction import Transaction
 from perdure.store.writer import Stream
-from perdure.tools import Tool
+from perdure.tools import Tool, specs_for
 from perdure.types.events import Event, Frames
 from perdure.types.messages import Message, ToolCall, Usage
 from perdure.types.payloads import MAX_CALLS_A_STEP, ModelCall, Plan, Reply
@@ -50,7 +50,7 @@ class ModelCalls:
         """The reply, and those of its frames that are not yet in the log."""
         plan, writer = attempt.plan, self.services.store.writer
         tools = {name: tool for name in plan.tools if (tool := self.services.toolbox.get(name))}
-        specs = [tool.spec for tool in tools.values()]
+        specs = specs_for(plan.model, tools.values())
         request = provider.Ask(plan.model, plan.system_prompt, encoded, specs, attempt.cache_scope)
         stream, frames = Stream(attempt.turn_id, attempt.message_id), Frames(attempt.message_id)
 
