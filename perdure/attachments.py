@@ -14,7 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSche
 
 from perdure.errors import InvalidRequest, TooLarge
 from perdure.text import clean, headline
-from perdure.types.messages import AttachmentRef, Message
+from perdure.types.messages import AttachmentRef, Message, ToolResult
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 MAX_BYTES = 20 * 2**20
 MAX_PIXELS = 120_000_000
 MAX_PAGES = 100
+MAX_IN_A_RESULT = 10
 SIDE = 2000
 """The longest side that is sent, in pixels."""
 SENT_BYTES = 3_750_000
@@ -32,7 +33,7 @@ _SENT_AS_THEY_ARE = ("JPEG", "PNG", "WEBP")
 _READ = (*_SENT_AS_THEY_ARE, "GIF", "BMP", "TIFF", "AVIF")
 _HEIC = rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)"
 _MAGIC = re.compile(
-    rb"%PDF-|\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftypavi[fs]|" + _HEIC,
+    rb"%PDF-|\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftypavi[fs]|" + _HEIC,
     re.DOTALL,
 )
 
@@ -104,14 +105,27 @@ def prepare(attachment: Attachment) -> AttachmentRef:
 
 def user_message(text: str, attachments: Sequence[Attachment]) -> Message:
     """For a client that sends its whole thread each time, which a refused attachment would block for good."""
+    text, files = _with_notes(text, attachments)
+    return Message(role="user", content=text or ("[See what is attached.]" if files else ""), attachments=files or None)
+
+
+def tool_result(text: str, attachments: Sequence[Attachment]) -> ToolResult:
+    """The tool has done its work, so a refused attachment does not make the call an error."""
+    if (surplus := len(attachments) - MAX_IN_A_RESULT) > 0:
+        text += f"\n[{surplus} more attachments are left out: a result holds at most {MAX_IN_A_RESULT}.]"
+    text, files = _with_notes(text, attachments[:MAX_IN_A_RESULT])
+    named = [f"[Attached: {file.name}]" for file in files]
+    return ToolResult(content="\n".join(filter(None, [text, *named])), attachments=files or None)
+
+
+def _with_notes(text: str, attachments: Sequence[Attachment]) -> tuple[str, list[AttachmentRef]]:
     files, notes = [], []
     for attachment in attachments:
         try:
             files.append(prepare(attachment))
         except InvalidRequest as error:
             notes.append(f"[An attachment is left out: {error}]")
-    text = "\n".join(filter(str.strip, [text, *notes])) or ("[See what is attached.]" if files else text)
-    return Message(role="user", content=text, attachments=files or None)
+    return "\n".join(filter(str.strip, [clean(text), *notes])), files
 
 
 def _pages(data: bytes, name: str) -> int:

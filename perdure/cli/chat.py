@@ -18,12 +18,13 @@ from prompt_toolkit.patch_stdout import StdoutProxy
 from rich.text import Text
 
 import perdure
-from perdure.cli import asking, continuing, hosting, keyboard, outcome, screen
+from perdure.cli import asking, continuing, hosting, keyboard, options, outcome, screen
 from perdure.cli.following import Follower, first_of
-from perdure.cli.options import Continued, Latest, Model, Yes
+from perdure.cli.options import Attach, Continued, Latest, MaxCost, Model, Yes
 from perdure.cli.rendering import Renderer
 from perdure.cli.signals import Signalled, Signals
 from perdure.errors import InvalidRequest, PerdureError
+from perdure.types.messages import AttachmentRef
 from perdure.types.turns import Turn, new_id
 
 _HELP = {
@@ -40,23 +41,37 @@ _HELP = {
 
 
 async def chat(
-    *, conversation: Continued = None, latest: Latest = False, yes: Yes = False, model: Model = None
+    *,
+    attach: Attach = None,
+    conversation: Continued = None,
+    latest: Latest = False,
+    yes: Yes = False,
+    model: Model = None,
+    max_cost: MaxCost = None,
 ) -> None:
     """Talk with the agent. Typing while it works steers it."""
     if not (asking.can_ask() and sys.stdout.isatty()):
         raise InvalidRequest("chat needs a terminal. In a script, use `perdure run -c CONVERSATION TASK`.")
     continuing.check(conversation, latest)
+    files = options.attachments(attach)
     with suppress(EOFError), keyboard.ctrl_d_as_a_key():
-        await _open(conversation, latest, yes, model)
+        await _open(conversation, latest, yes, model, max_cost, files)
 
 
-async def _open(conversation: str | None, latest: bool, yes: bool, model: str | None) -> None:
+async def _open(
+    conversation: str | None,
+    latest: bool,
+    yes: bool,
+    model: str | None,
+    max_cost: float | None,
+    files: list[AttachmentRef],
+) -> None:
     signals = Signals()
     async with AsyncExitStack() as stack:
         with signals.interruptible():
             client = await stack.enter_async_context(hosting.working(model=model))
             conversation = await continuing.choose(client, conversation, latest)
-        session = _Chat(client, conversation or new_id(), yes, model)
+        session = _Chat(client, conversation or new_id(), yes, model, max_cost, files)
         try:
             with signals.interruptible(), suppress(EOFError):
                 await session.talk()
@@ -69,8 +84,19 @@ async def _open(conversation: str | None, latest: bool, yes: bool, model: str | 
 
 
 class _Chat:
-    def __init__(self, client: perdure.Client, conversation_id: str, yes: bool, model: str | None) -> None:
+    def __init__(
+        self,
+        client: perdure.Client,
+        conversation_id: str,
+        yes: bool,
+        model: str | None,
+        max_cost: float | None,
+        files: list[AttachmentRef],
+    ) -> None:
         self._client, self._conversation_id, self._yes, self._model = client, conversation_id, yes, model
+        self._max_cost = max_cost
+        self._files = files
+        """They go with the first message that starts a turn."""
         self._model_changed = False
         self._lines = asyncio.Queue[str]()
         self._to_follow = asyncio.Queue[str]()
@@ -195,7 +221,10 @@ class _Chat:
                     source="cli",
                     approval="auto" if self._yes else None,
                     model=self._model,
+                    max_cost=self._max_cost,
+                    attachments=self._files,
                 )
+                self._files = []
                 self._add(turn.id)
 
     async def _current_model(self) -> str:

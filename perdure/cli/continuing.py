@@ -48,14 +48,17 @@ async def show_last_exchange(client: perdure.Client, conversation_id: str) -> No
 
 
 async def show_context(client: perdure.Client, conversation_id: str, model: str) -> None:
+    from perdure.provider import Models
     from perdure.worker.embedded import CONTEXT_TOKENS
-    from perdure.worker.runtime import DEFAULT_WINDOW
 
     pages = [await client.turns(conversation_id=conversation_id, limit=500)]
     while pages[-1].next:
         pages.append(await client.turns(conversation_id=conversation_id, limit=500, after=pages[-1].next))
     turns = [turn for page in pages for turn in page.items]
-    window = client.settings.context_tokens or (CONTEXT_TOKENS if model == EMBEDDED else DEFAULT_WINDOW)
+    async with aclosing(Models(client.settings)) as models:
+        window = (
+            (client.settings.context_tokens or CONTEXT_TOKENS) if model == EMBEDDED else models.chain(model)[0].window
+        )
     used = await _context_tokens(client, conversation_id, turns)
     stale = ", before the turn that is under way" * any(not turn.end_reason for turn in turns)
     screen.note(f"window  {used:,} of {window:,} tokens ({used / window:.0%}){stale}", "")
@@ -79,4 +82,4 @@ async def _context_tokens(client: perdure.Client, conversation_id: str, turns: l
         messages = (await client.conversation(conversation_id, context=True)).messages
     except NotFound:
         return 0
-    return sum(len(message.model_dump_json()) for message in messages) // 4
+    return sum(message.tokens for message in messages)

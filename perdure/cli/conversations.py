@@ -114,6 +114,8 @@ def _print(message: Message) -> None:
     out = screen.out
     if message.role == "user":
         out.print(screen.text("\n>", "bold cyan"), screen.text(message.content, "bold"), soft_wrap=True)
+        for file in message.attachments or ():
+            out.print(screen.text(f"  attached: {file.name}", "dim"))
     elif message.role == "tool":
         out.print(screen.text(f"  {headline(message.content, 160)}", "dim"), no_wrap=True, overflow="ellipsis")
     elif message.content and sys.stdout.isatty():

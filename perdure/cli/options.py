@@ -2,12 +2,15 @@
 
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
+from perdure.attachments import Attachment, prepare
 from perdure.cli import screen
 from perdure.cli.app import STDIN
+from perdure.types.messages import AttachmentRef
 from perdure.types.turns import MAX_MESSAGE_BYTES
 
 Json = Annotated[bool, Parameter(help="Print JSON, for scripts.")]
@@ -20,6 +23,10 @@ Latest = Annotated[bool, Parameter(name="--continue", help="Continue this folder
 MaxSteps = Annotated[int | None, Parameter(help="The limit on steps; 0 is none.")]
 MaxTokens = Annotated[int | None, Parameter(help="The limit on prompt and completion tokens; 0 is none.")]
 MaxSeconds = Annotated[float | None, Parameter(help="The limit on running time; 0 is none.")]
+MaxCost = Annotated[float | None, Parameter(help="The limit in dollars; 0 is none.")]
+Attach = Annotated[
+    list[Path] | None, Parameter(help="An image or a PDF for the model to see. Repeat it for more.", negative=())
+]
 
 
 @Parameter(name="*")
@@ -35,6 +42,10 @@ FIRST_PAGE = Paging()
 def say_if_more(next: str | None) -> None:
     if next:
         screen.note(f"There are more: add --after {next}")
+
+
+def attachments(paths: list[Path] | None) -> list[AttachmentRef]:
+    return [prepare(Attachment.read(path)) for path in paths or ()]
 
 
 def message(argument: str) -> str:

@@ -71,4 +71,9 @@ def cost(turn: Turn) -> str:
 
 def tokens(usage: Usage) -> str:
     cached = f" ({usage.cached_tokens:,} cached)" * bool(usage.cached_tokens)
-    return f"{usage.prompt_tokens:,} tokens in{cached}, {usage.completion_tokens:,} out"
+    dollars = "" if usage.cost is None else f" · {_dollars(usage.cost)}"
+    return f"{usage.prompt_tokens:,} tokens in{cached}, {usage.completion_tokens:,} out{dollars}"
+
+
+def _dollars(cost: float) -> str:
+    return "<$0.0001" if 0 < cost < 0.0001 else f"${cost:,.{4 if cost < 1 else 2}f}"

@@ -72,6 +72,11 @@ class Renderer:
             case "steered":
                 self.settle_text()
                 screen.note(f"↳ The model has the message: {headline(str(value['text']))}")
+            case "model_changed":
+                screen.note(f"↪ Asking {value['model']} instead. {headline(str(value['reason']), 300)}", "yellow")
+            case "left_out":
+                without = f"{value['model']} is asked without {value['name']}"
+                screen.note(f"! {without}. {headline(str(value['reason']), 300)}", "yellow")
             case "compacted":
                 screen.note(f"≡ Summarised {screen.count(int(str(value['summarised'])), 'older message')}.")
 

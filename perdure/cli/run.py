@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 import perdure
 from perdure.cli import continuing, following, hosting, options, screen
-from perdure.cli.options import Continued, Json, Latest, MaxSeconds, MaxSteps, MaxTokens, Model, Yes
+from perdure.cli.options import Attach, Continued, Json, Latest, MaxCost, MaxSeconds, MaxSteps, MaxTokens, Model, Yes
 from perdure.cli.signals import Signals
 from perdure.errors import InvalidRequest, SettingsError, explain
 from perdure.types.turns import Turn, TurnRequest
@@ -19,6 +19,7 @@ def run(
     task: str,
     /,
     *,
+    attach: Attach = None,
     conversation: Continued = None,
     latest: Latest = False,
     turn_id: str | None = None,
@@ -31,6 +32,7 @@ def run(
     max_steps: MaxSteps = None,
     max_tokens: MaxTokens = None,
     max_seconds: MaxSeconds = None,
+    max_cost: MaxCost = None,
 ) -> int:
     """Run one turn, and print its answer.
 
@@ -46,6 +48,7 @@ def run(
     try:
         request = TurnRequest(
             message=options.message(task),
+            attachments=options.attachments(attach),
             conversation_id=conversation,
             turn_id=turn_id,
             conversation_key=key,
@@ -56,6 +59,7 @@ def run(
             max_steps=max_steps,
             max_tokens=max_tokens,
             max_seconds=max_seconds,
+            max_cost=max_cost,
         )
     except ValidationError as error:
         raise InvalidRequest(f"{explain(error)}.") from None
@@ -64,7 +68,7 @@ def run(
 
 async def _start(client: perdure.Client, request: TurnRequest, latest: bool) -> Turn:
     chosen = await continuing.choose(client, request.conversation_id, latest)
-    return await client.start(**request.model_copy(update={"conversation_id": chosen}).model_dump())
+    return await client.start(**dict(request.model_copy(update={"conversation_id": chosen})))
 
 
 async def _stay(request: TurnRequest, latest: bool, json: bool) -> int:

@@ -13,7 +13,7 @@ from cyclopts import App, Parameter
 
 import perdure
 from perdure.cli import asking, calls, following, hosting, options, outcome, screen, selection
-from perdure.cli.options import FIRST_PAGE, Json, MaxSeconds, MaxSteps, MaxTokens, Paging, TurnId
+from perdure.cli.options import FIRST_PAGE, Json, MaxCost, MaxSeconds, MaxSteps, MaxTokens, Paging, TurnId
 from perdure.cli.selection import LIVE, NO_FILTERS, NO_SELECTION, Filters, Selection
 from perdure.cli.signals import Signals
 from perdure.errors import Conflict, InvalidRequest
@@ -108,6 +108,7 @@ async def retry(
     max_steps: MaxSteps = None,
     max_tokens: MaxTokens = None,
     max_seconds: MaxSeconds = None,
+    max_cost: MaxCost = None,
     json: Json = False,
 ) -> int:
     """Carry on paused turns, or failed ones as new turns. No finished step runs again."""
@@ -115,7 +116,12 @@ async def retry(
     eligible: list[Status] = ["paused", "failed"] if chosen.names_failures() else ["paused"]
     async with hosting.connect() as client:
         action = functools.partial(
-            client.retry, model=model, max_steps=max_steps, max_tokens=max_tokens, max_seconds=max_seconds
+            client.retry,
+            model=model,
+            max_steps=max_steps,
+            max_tokens=max_tokens,
+            max_seconds=max_seconds,
+            max_cost=max_cost,
         )
         return await _each(client, action, "Retried", turns, chosen, eligible, json)
 

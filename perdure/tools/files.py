@@ -9,6 +9,7 @@ from typing import Annotated, NamedTuple, TextIO
 
 from pydantic import Field
 
+from perdure.attachments import Attachment, is_attachable, tool_result
 from perdure.text import clean, redact
 from perdure.tools import background, disk, edits
 from perdure.tools.base import ToolContext, ToolError
@@ -17,6 +18,7 @@ from perdure.tools.output import PAGE, is_kept
 from perdure.tools.seen import Version
 from perdure.tools.threads import in_thread
 from perdure.tools.workspace import Workspace
+from perdure.types.messages import ToolResult
 
 LONGEST_LINE = 20_000
 """A longer line counts as several, so that an offset can reach every part of it."""
@@ -40,8 +42,10 @@ class _Page(NamedTuple):
 
 
 @tool(read_only=True, timeout=60)
-async def read_file(path: str, offset: int | None = None, limit: int | None = None, *, context: ToolContext) -> str:
-    """Read a text file. Optional: offset (first line, from 1), limit (number of lines). Unless you get the whole \
+async def read_file(
+    path: str, offset: int | None = None, limit: int | None = None, *, context: ToolContext
+) -> str | ToolResult:
+    """Read a text file, image or PDF. Optional: offset (first line, from 1), limit (number of lines). Unless you get the whole \
 file, a last line in brackets says which lines these are."""
     if min(offset or 0, limit or 0) < 0:
         raise ToolError("offset and limit cannot be negative. The first line is 1.")
@@ -51,12 +55,14 @@ file, a last line in brackets says which lines these are."""
         return str(_page(io.StringIO(log), (offset and first) or max(total - (limit or LOG_TAIL), 0) + 1, limit, total))
     workspace = Workspace(context.settings, context.workspace)
 
-    def read() -> tuple[Path, _Page, Version | None]:
-        with workspace.plain_errors(path):
-            real = Path(path) if is_kept(context.settings, Path(path)) else workspace.locate(path)
-            return real, *_read(real, path, first, limit)
+    def locate() -> Path:
+        return Path(path) if is_kept(context.settings, Path(path)) else workspace.locate(path)
 
-    real, page, version = await in_thread(read)
+    with workspace.plain_errors(path):
+        real = await in_thread(locate)
+        if attached := await in_thread(lambda: _attached(real, path)):
+            return attached
+        page, version = await in_thread(lambda: _read(real, path, first, limit))
     if not page.text:
         return f"{path} has fewer than {first} lines." if first > 1 else f"{path} is empty."
     if version:
@@ -109,13 +115,25 @@ replace_all, every match is replaced, even one inside a longer word."""
     return f"Edited {path} {where}."
 
 
+def _attached(real: Path, path: str) -> ToolResult | None:
+    """An image or a PDF, for the model to look at."""
+    disk.regular(real, path)
+    with real.open("rb") as file:
+        if not is_attachable(file.read(16)):
+            return None
+    result = tool_result("", [Attachment.read(real)])
+    return result if result.attachments else result.model_copy(update={"outcome": "error"})
+
+
 def _read(real: Path, path: str, first: int, limit: int | None) -> tuple[_Page, Version | None]:
     """The page and the version come from the same bytes. A file that is too large to change has no version."""
     size = disk.regular(real, path).st_size
     with real.open("rb") as file:
         data = file.read(LARGEST_EDIT + 1 if size <= LARGEST_EDIT else 8192)
     if b"\0" in data[:8192]:
-        raise ToolError(f"{path} is a binary file (or UTF-16) of {size:,} bytes. Only UTF-8 text can be read.")
+        raise ToolError(
+            f"{path} is a binary file (or UTF-16) of {size:,} bytes. Only UTF-8 text, images and PDFs can be read."
+        )
     if size > LARGEST_EDIT:
         with real.open(encoding="utf-8-sig", errors="replace", newline="\n") as text:
             return _page(text, first, limit, None), None

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, Validation
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema, to_json
 
+from perdure.attachments import Attachment, tool_result
 from perdure.errors import explain
 from perdure.text import cut
 from perdure.tools.arguments import mend
@@ -105,10 +106,16 @@ class FunctionTool(Tool, Generic[_P, _R]):
             value = await value
         if isinstance(value, ToolResult):
             return value
-        return ToolResult.model_construct(content=value if isinstance(value, str) else _as_json(value))
+        parts = value if isinstance(value, list | tuple) else [value]
+        if files := [each for each in parts if isinstance(each, Attachment)]:
+            text = "\n".join(_as_text(each) for each in parts if not isinstance(each, Attachment))
+            return await in_thread(lambda: tool_result(text, files))
+        return ToolResult.model_construct(content=_as_text(value))
 
 
-def _as_json(value: object) -> str:
+def _as_text(value: object) -> str:
+    if isinstance(value, str):
+        return value
     try:
         return to_json(value, fallback=str).decode()
     except ValueError:

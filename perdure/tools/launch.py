@@ -73,7 +73,7 @@ def _environment(settings: Settings) -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("PERDURE_", "OPENAI_", "TEMPORAL_"))
+        if not name.startswith(("PERDURE_", "OPENAI_", "ANTHROPIC_", "TEMPORAL_"))
         and name not in _WAYS_TO_THE_USER
         and value != settings.database_url
         and not any(secret in value for secret in secrets)

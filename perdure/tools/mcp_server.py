@@ -20,6 +20,7 @@ import referencing
 from mcp import types
 from mcp.client.streamable_http import streamable_http_client
 
+from perdure.attachments import Attachment, tool_result
 from perdure.settings import Settings
 from perdure.text import clean, cut, digest, headline, redact
 from perdure.tools.arguments import mend
@@ -247,12 +248,14 @@ class McpTool(Tool):
             raise
         except Exception as error:
             raise ToolError(redact(describe(error), self.server.secrets)) from None
-        text = "\n".join(map(_as_text, result.content))
+        parts = [_attachment(block) or _as_text(block) for block in result.content]
+        text = "\n".join(part for part in parts if isinstance(part, str))
         if not text and result.structured_content is not None:
             text = json.dumps(result.structured_content, ensure_ascii=False)
-        return ToolResult(
-            content=redact(clean(text), self.server.secrets), outcome="error" if result.is_error else "ok"
-        )
+        told = ToolResult(content=redact(clean(text), self.server.secrets))
+        if files := [part for part in parts if isinstance(part, Attachment)]:
+            told = await asyncio.to_thread(tool_result, told.content, files)
+        return told.model_copy(update={"outcome": "error" if result.is_error else "ok"})
 
 
 async def _list_tools(client: mcp.Client) -> list[types.Tool]:
@@ -262,6 +265,14 @@ async def _list_tools(client: mcp.Client) -> list[types.Tool]:
         page = await client.list_tools(cursor=page.next_cursor)
         tools += page.tools
     return tools
+
+
+def _attachment(block: types.ContentBlock) -> Attachment | None:
+    match block:
+        case types.ImageContent(data=data) | types.EmbeddedResource(resource=types.BlobResourceContents(blob=data)):
+            with suppress(ValueError):
+                return Attachment.model_validate({"data": data})
+    return None
 
 
 def _as_text(block: types.ContentBlock) -> str:

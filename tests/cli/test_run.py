@@ -8,6 +8,7 @@ import pytest
 from perdure import Client
 from perdure.cli import hosting
 from tests.project import eventually, finish, is_gone
+from tests.samples import HEIC, picture
 from tests.scripted_model import call, calls, fail, say
 
 
@@ -143,3 +144,17 @@ async def test_wrong_usage_exits_2_before_anything_starts(project, perdure, args
 
     assert problem in done.stderr
     assert not project.home.exists()
+
+
+async def test_files_are_attached_and_the_cost_is_shown_and_bounded(project, model, perdure):
+    for file in (picture(), HEIC):
+        (project.folder / file.name).write_bytes(file.data)
+    model.script(calls(("list_files", {}), prompt_tokens=1000))
+    prices = {"input": 250, "output": 0}
+
+    refused = await perdure("run", "--attach", "picture.png", "--attach", HEIC.name, "See.", code=2)
+    done = await perdure("run", "--attach", "picture.png", "--max-cost", "0.2", "See.", code=1, prices=prices)
+
+    assert "Export it as JPEG" in refused.stderr
+    assert b"data:image/png;base64," in model.requests[0].raw
+    assert "limit of $0.2" in done.stderr and "$0.2500" in done.stderr

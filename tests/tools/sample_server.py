@@ -5,7 +5,7 @@ import os
 import sys
 
 from mcp.server import MCPServer
-from mcp.types import ToolAnnotations
+from mcp.types import ImageContent, ToolAnnotations
 
 server = MCPServer("sample")
 
@@ -23,6 +23,11 @@ def add(a: int, b: int) -> int:
 @server.tool(annotations=ToolAnnotations(idempotent_hint=True))
 def crash() -> str:
     os._exit(1)
+
+
+@server.tool()
+def with_a_picture(png: str) -> list:
+    return ["Here.", ImageContent(type="image", data=png, mime_type="image/png")]
 
 
 if sys.argv[1:]:

@@ -73,7 +73,14 @@ async def test_a_command_gives_its_output_and_how_it_ended(call, command, outcom
 
 
 async def test_a_command_does_not_get_our_secrets(call, monkeypatch):
-    variables = {"PERDURE_X": "1", "OPENAI_X": "1", "TEMPORAL_X": "1", "COPY": "Bearer sk-very-secret-key", "KEPT": "1"}
+    variables = {
+        "PERDURE_X": "1",
+        "OPENAI_X": "1",
+        "ANTHROPIC_X": "1",
+        "TEMPORAL_X": "1",
+        "COPY": "Bearer sk-very-secret-key",
+        "KEPT": "1",
+    }
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert (await call("shell", command="echo " + "".join(f"${name}" for name in variables))).content == "1\n"
