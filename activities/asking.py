@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from perdure import logs, metrics
+from perdure import metrics
 from perdure.activities.attempts import again, give_up
 from perdure.activities.services import Services
 from perdure.provider import Ask, Delta, ProviderError, Reply
-from perdure.store import steps
+from perdure.store import asks
 from perdure.store.transaction import Sealed
-from perdure.types.payloads import Trouble
+from perdure.types.messages import Usage
+from perdure.types.payloads import Failure, ModelCall, ModelResult
 
 LONGEST_BACKOFF = 60
 logger = logging.getLogger(__name__)
@@ -28,14 +29,13 @@ _FIXES = {
 
 async def ask(
     services: Services,
-    attempt: steps.Attempt,
+    attempt: asks.Attempt,
     request: Ask,
     on_delta: Callable[[Delta], None],
     *,
     if_rejected: Literal["rejected", "compaction"] = "rejected",
 ) -> Reply:
     """The model's reply. If the turn ends meanwhile, the request is closed."""
-    logs.bind(conversation_id=attempt.conversation_id)
     started = time.monotonic()
     asking = asyncio.create_task(services.endpoint.ask(request, on_delta))
     sealed = asyncio.create_task(services.store.feed.sealed(attempt.turn_id))
@@ -56,13 +56,20 @@ async def ask(
     return reply
 
 
+def result(call: ModelCall, attempt: asks.Attempt, usage: Usage, **changes: object) -> ModelResult:
+    """What the workflow hears once the ask is answered, with these changes to its step."""
+    answered = {"asks": attempt.step.asks + 1, "new": [], "usage": attempt.step.usage + usage}
+    step, seen = attempt.step.model_copy(update=answered | changes), [each.id for each in call.steering]
+    return ModelResult(model=call.fallback or call.model, usage=usage, step=step, seen=seen)
+
+
 def estimate_tokens(request: Ask) -> int:
     return (len(request.transcript) + len(request.system_prompt)) // 4
 
 
 async def _failed(
     services: Services,
-    attempt: steps.Attempt,
+    attempt: asks.Attempt,
     request: Ask,
     error: ProviderError,
     if_rejected: Literal["rejected", "compaction"],
@@ -73,11 +80,11 @@ async def _failed(
         delay = (backoff if error.retry_after is None else error.retry_after) * random.uniform(1, 1.25)
         logger.info("The model call failed, and is retried in %.1f s: %s", delay, error)
         metrics.model_retries.inc()
-        await services.store.insist(steps.record_failure, attempt, str(error), delay)
+        await services.store.persist(asks.record_failure, attempt, str(error), delay)
         return again(str(error), delay)
-    await services.store.insist(steps.record_failure, attempt, str(error), None)
+    await services.store.persist(asks.record_failure, attempt, str(error), None)
     # A provider that does not say how large its window is has still shown that it is smaller than this request.
     window = min(error.window or 10**9, max(estimate_tokens(request), 256)) if error.kind == "overflow" else None
     kind = "provider" if error.kind == "transient" else if_rejected if error.kind == "rejected" else error.kind
     message = f"{str(error).removesuffix('.')}. {_FIXES[kind]}" if kind in _FIXES else str(error)
-    return give_up(Trouble(kind=kind, message=message, window=window))
+    return give_up(Failure(kind=kind, message=message, window=window))

@@ -1,24 +1,32 @@
 """What every attempt at an activity does: name its turn in the log, heartbeat, and fail in Temporal's terms."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import cast
 
 from temporalio import activity
-from temporalio.api.failure.v1 import Failure
+from temporalio.api.failure import v1 as proto
 from temporalio.converter import FailureConverter
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from perdure import logs
+from perdure.activities.services import Services
 from perdure.errors import PerdureError, Unavailable
-from perdure.store.steps import Superseded
-from perdure.types.payloads import HEARTBEAT_EVERY, Trouble
+from perdure.store.asks import Superseded
+from perdure.text import clean, headline, redact
+from perdure.types.payloads import HEARTBEAT_EVERY, Failure
+
+MAX_FAULTS = 3
+"""The attempts that an unexpected exception gets before its turn pauses."""
+
+logger = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def attempting() -> AsyncIterator[str]:
+async def attempting(services: Services) -> AsyncIterator[str]:
     """Gives the turn's id."""
     info = activity.info()
     turn_id = info.workflow_id or ""
@@ -29,7 +37,16 @@ async def attempting() -> AsyncIterator[str]:
     except (Unavailable, Superseded) as error:
         raise again(str(error), 1) from None
     except PerdureError as error:
-        raise _failure(str(error), type(error).__name__) from None
+        raise _failure(str(error), type(error).__name__, Failure(kind="rejected", message=str(error))) from None
+    except ApplicationError:
+        raise
+    except Exception as error:
+        logger.exception("%s failed unexpectedly.", info.activity_type)
+        cause = headline(redact(clean(f"{type(error).__name__}: {error}"), services.settings.secrets), 500)
+        if info.attempt < MAX_FAULTS:
+            raise again(cause, 0.5) from None
+        fix = "The worker's log has the traceback. Once it is mended, run `perdure turns retry`."
+        raise give_up(Failure(kind="internal", message=f"{info.activity_type} failed with {cause}. {fix}")) from None
     except asyncio.CancelledError:
         # The SDK would report these two routine causes as a crash, with a traceback.
         why = activity.cancellation_details()
@@ -46,9 +63,9 @@ def again(reason: str, delay: float) -> ApplicationError:
     return _failure(reason, "Retrying", retry_in=timedelta(seconds=max(delay, 0.001)))
 
 
-def give_up(trouble: Trouble) -> ApplicationError:
+def give_up(failure: Failure) -> ApplicationError:
     """Hand the workflow something that retrying will not mend."""
-    return _failure(trouble.message, trouble.kind, trouble)
+    return _failure(failure.message, failure.kind, failure)
 
 
 def _failure(message: str, type: str, *details: object, retry_in: timedelta | None = None) -> ApplicationError:
@@ -61,7 +78,7 @@ def _failure(message: str, type: str, *details: object, retry_in: timedelta | No
         next_retry_delay=retry_in,
         category=ApplicationErrorCategory.BENIGN,
     )
-    failure, payloads = Failure(), activity.payload_converter()
+    failure, payloads = proto.Failure(), activity.payload_converter()
     FailureConverter.default.to_failure(error, payloads, failure)
     return cast(ApplicationError, FailureConverter.default.from_failure(failure, payloads))
 

@@ -1,6 +1,8 @@
 """The local activities. Each is one transaction of the store, and safe to run again."""
 
+import json
 import logging
+import time
 
 from pydantic import TypeAdapter, ValidationError
 from temporalio import activity
@@ -9,9 +11,13 @@ from perdure import logs
 from perdure.activities.attempts import attempting
 from perdure.activities.services import Services
 from perdure.errors import InvalidRequest, explain
-from perdure.store import admission, approvals, delegation, ending, line, receipts, steering
-from perdure.types.payloads import ApproveSignal, Beginning, CallResult, Child, Ending, Outcome, Pause, Steer, TurnInput
-from perdure.types.turns import TurnRequest, UserText, is_id
+from perdure.store import admission, blobs, delegation, ending, receipts, requests, steering, waits
+from perdure.store.transaction import Transaction
+from perdure.text import clean
+from perdure.types.payloads import Begin, Beginning, Ending, Outcome, Plan, Report, Standing, Steer, ToolOrder
+from perdure.types.steps import CallResult, Steering
+from perdure.types.turns import UserText, is_id
+from perdure.types.waits import OpenWait, child_id
 
 logger = logging.getLogger(__name__)
 
@@ -20,57 +26,75 @@ class Bookkeeping:
     services: Services
 
     @activity.defn(name="perdure.begin")
-    async def begin(self, input: TurnInput) -> Beginning:
-        async with attempting() as turn_id:
-            services = self.services
+    async def begin(self, order: Begin) -> Beginning:
+        async with attempting(self.services) as turn_id:
             if not is_id(turn_id):
                 raise InvalidRequest("A turn's workflow id must be at most 200 characters, with no '/'.")
-            request = TurnRequest.model_validate(input.model_dump(exclude={"progress"}))
-            beginning = await services.store.write(admission.begin, services.route, turn_id, request, services.planner)
-            beginning.progress.searchable = services.searchable
-            logs.bind(conversation_id=beginning.progress.conversation_id)
+            beginning = await self.services.store.write(_begin, self.services, turn_id, order)
+            logs.bind(conversation_id=beginning.conversation_id)
             logger.info("The turn has begun.")
             return beginning
 
-    @activity.defn(name="perdure.claim")
-    async def claim(self) -> bool:
-        async with attempting() as turn_id:
-            return await self.services.store.write(line.claim, turn_id)
+    @activity.defn(name="perdure.report")
+    async def report(self, report: Report) -> Standing:
+        async with attempting(self.services) as turn_id:
+            standing = await self.services.store.write(waits.report, turn_id, report)
+            for wait in report.waits if not standing.answers else ():
+                if wait.kind == "pause":
+                    logger.info("The turn is paused: %s. %s", wait.reason, wait.text or "")
+            return standing
 
-    @activity.defn(name="perdure.pause")
-    async def pause(self, why: Pause) -> None:
-        async with attempting() as turn_id:
-            logs.bind(conversation_id=await self.services.store.write(line.pause, turn_id, why))
-            logger.info("The turn is paused: %s. %s", why.reason, why.error or "")
+    @activity.defn(name="perdure.open_wait")
+    async def open_wait(self, order: ToolOrder) -> CallResult | OpenWait:
+        """Start a call of `sleep` or `delegate`."""
+        async with attempting(self.services) as turn_id:
+            return await self.services.store.write(_open_wait, turn_id, await self.services.plan(order.plan), order)
 
-    @activity.defn(name="perdure.ask_approval")
-    async def ask_approval(self, key: str, answer: ApproveSignal | None) -> bool:
-        async with attempting() as turn_id:
-            return await self.services.store.write(approvals.ask, turn_id, key, answer)
-
-    @activity.defn(name="perdure.nap")
-    async def nap(self, key: str) -> CallResult | float:
-        async with attempting() as turn_id:
-            return await self.services.store.write(receipts.nap, turn_id, key)
-
-    @activity.defn(name="perdure.delegate")
-    async def delegate(self, key: str) -> CallResult | Child:
-        async with attempting() as turn_id:
-            return await self.services.store.write(delegation.delegate, turn_id, key)
-
-    @activity.defn(name="perdure.steer")
-    async def steer(self, steer: Steer) -> None:
-        async with attempting() as turn_id:
+    @activity.defn(name="perdure.receive")
+    async def receive(self, steer: Steer) -> Steering | None:
+        """Record the text of a `steer` signal. None if the turn has seen it, or cannot take it."""
+        async with attempting(self.services) as turn_id:
             try:
                 text = TypeAdapter(UserText).validate_python(steer.message)
             except ValidationError as error:
                 raise InvalidRequest(f"The message {explain(error)}.") from None
-            await self.services.store.write(steering.send, turn_id, f"signal-{steer.id}", text, bounded=False)
+            received = await self.services.store.write(steering.send, turn_id, steer.id or "", text, by_signal=True)
+            return received if isinstance(received, Steering) else None
 
     @activity.defn(name="perdure.end")
     async def end(self, how: Ending) -> Outcome:
-        async with attempting() as turn_id:
+        async with attempting(self.services) as turn_id:
             outcome = await self.services.store.write(ending.end, turn_id, how)
             logs.bind(conversation_id=outcome.conversation_id)
             logger.info("The turn has ended: %s. %s", outcome.end_reason, outcome.error or "")
             return outcome
+
+
+def _begin(tx: Transaction, services: Services, turn_id: str, order: Begin) -> Beginning:
+    turn = admission.begin(tx, services.route, turn_id, order, services.planner)
+    taken_over = requests.row(tx, turn_id).taken_over
+    return Beginning(
+        conversation_id=turn.conversation_id,
+        searchable=services.searchable,
+        steering=steering.unseen(tx, turn_id),
+        standing=Standing(has_slot=False) if taken_over else waits.report(tx, turn_id, Report()),
+        taken_over=taken_over,
+    )
+
+
+def _open_wait(tx: Transaction, turn_id: str, plan: Plan, order: ToolOrder) -> CallResult | OpenWait:
+    turn, call = tx.live_turn(turn_id), order.call
+    earlier = receipts.mark_started(
+        tx, turn_id, call, {"turnId": child_id(call.key)} if call.kind == "delegate" else {}
+    )
+    if earlier and earlier.result:
+        return earlier.result
+    since = (earlier and earlier.started_at) or time.time()
+    arguments = json.loads(blobs.restore(tx, call.arguments, call.whole))
+    if call.kind == "sleep":
+        return OpenWait(
+            key=call.key, kind="sleep", since=since, deadline=since + float(arguments["seconds"]), call=call
+        )
+    if not earlier:
+        delegation.accept(tx, turn, plan, order, clean(arguments["task"]))
+    return OpenWait(key=call.key, kind="child", since=since, call=call)

@@ -1,57 +1,62 @@
 """`call_model`: one attempt at a step's model call, streamed to the log and stored before Temporal hears of it."""
 
-import logging
-from typing import Literal
-
 from temporalio import activity
 
 from perdure import provider
-from perdure.activities import asking
+from perdure.activities import asking, contexts
 from perdure.activities.attempts import attempting
-from perdure.activities.prefixes import Prefix, Prefixes
 from perdure.activities.services import Services
-from perdure.store import steps, transcript
+from perdure.activities.verdicts import review
+from perdure.store import asks, blobs, transcript
 from perdure.store.transaction import Transaction
 from perdure.store.writer import Stream
-from perdure.tools import Tool
+from perdure.text import cut
 from perdure.types.events import Event, Frames
-from perdure.types.messages import Message, ToolCall, Usage
-from perdure.types.payloads import MAX_CALLS_A_STEP, ModelCall, Plan, Reply
-
-logger = logging.getLogger(__name__)
+from perdure.types.messages import Message, Usage
+from perdure.types.payloads import ModelCall, ModelResult, Plan
+from perdure.types.steps import INLINE_CHARS, Call, ModelReply
 
 
 class ModelCalls:
     services: Services
 
     def __init__(self) -> None:
-        self._prefixes = Prefixes()
+        self._contexts = contexts.cache()
 
     @activity.defn
-    async def call_model(self, call: ModelCall) -> Reply:
-        async with attempting() as turn_id:
-            store = self.services.store
-            prefix = self._prefixes.take(turn_id)
-            opened = await store.insist(_open, turn_id, call, prefix.head)
-            if isinstance(opened, Reply):
+    async def call_model(self, call: ModelCall) -> ModelResult:
+        async with attempting(self.services) as turn_id:
+            services = self.services
+            plan = await services.plan(call.plan)
+            known = self._contexts.get(plan.conversation_id, contexts.Context())
+            opened = await services.store.persist(contexts.open_attempt, turn_id, call, known)
+            if isinstance(opened, ModelResult):
                 return opened
-            attempt, extends, messages = opened
-            prefix = self._extend(prefix if extends else Prefix(), attempt.head, messages)
-            answered, frames = await self._stream(attempt, prefix.encoded)
-            if answered.verdicts:
-                self._prefixes.keep(turn_id, prefix)
-            return await store.insist(steps.record_reply, attempt, answered, frames)
+            attempt, context, new = opened
+            tools = {name: tool for name in plan.tools if (tool := services.toolbox.get(name))}
+            encoded = services.endpoint.encode([*context.messages, *new], None)
+            specs = [tool.spec for tool in tools.values()]
+            request = provider.Ask(call.model, plan.system_prompt, encoded, specs, plan.cache_scope)
+            reply, frames = await self._stream(attempt, request)
+            calls = review(reply, attempt.message_id, tools, plan, services.settings)
+            message = reply.message.model_copy(
+                update={"tool_calls": (reply.message.tool_calls or [])[: len(calls)] or None}
+            )
+            said = [*new, message] if calls or message.content.strip() else new
+            usage = reply.usage or Usage()
+            tokens = (usage.prompt_tokens or asking.estimate_tokens(request)) + usage.completion_tokens
+            answered = ModelReply(text=cut(message.content, INLINE_CHARS), calls=calls, cut_off=reply.cut_off)
+            result = asking.result(call, attempt, usage, reply=answered, context_tokens=tokens)
+            result = await services.store.persist(_record, plan, attempt, result, said, frames)
+            if calls:
+                self._contexts[plan.conversation_id] = context.extended(result.step.head, said)
+            else:
+                self._contexts.pop(plan.conversation_id, None)
+            return result
 
-    def _extend(self, prefix: Prefix, head: str | None, messages: list[Message]) -> Prefix:
-        encoded = prefix.encoded + self.services.endpoint.encode(messages, prefix.last)
-        return Prefix(head, encoded, messages[-1] if messages else prefix.last)
-
-    async def _stream(self, attempt: steps.Attempt, encoded: bytes) -> tuple[steps.Answered, list[Event]]:
+    async def _stream(self, attempt: asks.Attempt, request: provider.Ask) -> tuple[provider.Reply, list[Event]]:
         """The reply, and those of its frames that are not yet in the log."""
-        plan, writer = attempt.plan, self.services.store.writer
-        tools = {name: tool for name in plan.tools if (tool := self.services.toolbox.get(name))}
-        specs = [tool.spec for tool in tools.values()]
-        request = provider.Ask(plan.model, plan.system_prompt, encoded, specs, attempt.cache_scope)
+        writer = self.services.store.writer
         stream, frames = Stream(attempt.turn_id, attempt.message_id), Frames(attempt.message_id)
 
         def on_delta(delta: provider.Delta) -> None:
@@ -63,51 +68,31 @@ class ModelCalls:
             events += frames.reasoning(reply.message.reasoning_content)
         if reply.message.content and not frames.has_text:
             events += frames.text(reply.message.content)
-        return self._review(reply, request, tools, plan), [*events, *frames.close()]
-
-    def _review(
-        self, reply: provider.Reply, request: provider.Ask, tools: dict[str, Tool], plan: Plan
-    ) -> steps.Answered:
-        asked = reply.message.tool_calls or []
-        calls = asked[:MAX_CALLS_A_STEP]
-        verdicts = [self._verdict(call, reply.malformed.get(at), tools, plan) for at, call in enumerate(calls)]
-        if len(asked) > len(calls):
-            dropped = len(asked) - len(calls)
-            verdicts[-1] = steps.Verdict(
-                "read", refusal=f"Too many calls at once: this and {dropped} more did not run."
-            )
-        usage, estimate = reply.usage or Usage(), asking.estimate_tokens(request)
-        if 0 < usage.prompt_tokens < estimate / 3 and estimate > 2000:
-            logger.warning(
-                "The model read %d tokens of about %d, so its server may be cutting the prompt. Set "
-                "PERDURE_CONTEXT_TOKENS to its real window.",
-                *(usage.prompt_tokens, estimate),
-            )
-        message = reply.message.model_copy(update={"tool_calls": calls or None})
-        return steps.Answered(message, verdicts, reply.cut_off, usage, usage.prompt_tokens or estimate)
-
-    def _verdict(self, call: ToolCall, malformed: str | None, tools: dict[str, Tool], plan: Plan) -> steps.Verdict:
-        """A call that cannot run is never put to a person for approval."""
-        name = call.function.name
-        if (tool := tools.get(name)) is None:
-            return steps.Verdict(
-                "read", refusal=f"There is no tool {name!r}. The tools are: {', '.join(tools) or 'none'}."
-            )
-        if refusal := malformed or tool.check(call.function.arguments):
-            return steps.Verdict("read", refusal=refusal)
-        approval = self._approval(tool, plan)
-        if name == "sleep" or name == "delegate":
-            return steps.Verdict("sleep" if name == "sleep" else "delegate", approval)
-        return steps.Verdict("read" if tool.read_only else "write", approval)
-
-    def _approval(self, tool: Tool, plan: Plan) -> Literal["auto", "ask", "operator"]:
-        by_mode: Literal["auto", "ask"] = "ask" if plan.approval == "ask" and not tool.read_only else "auto"
-        approval = self.services.settings.approvals.get(tool.name) or tool.approval or by_mode
-        return "auto" if approval == "ask" and plan.approval == "waived" else approval
+        return reply, [*events, *frames.close()]
 
 
-def _open(
-    tx: Transaction, turn_id: str, call: ModelCall, since: str | None
-) -> Reply | tuple[steps.Attempt, bool, list[Message]]:
-    attempt = steps.open_attempt(tx, turn_id, call)
-    return attempt if isinstance(attempt, Reply) else (attempt, *transcript.extension(tx, attempt.head, since))
+def _record(
+    tx: Transaction, plan: Plan, attempt: asks.Attempt, result: ModelResult, said: list[Message], frames: list[Event]
+) -> ModelResult:
+    """Add the request's new messages and the reply to the transcript, and announce the reply's calls."""
+    reply, events = result.step.reply, list(frames)
+    assert reply
+    for call in reply.calls:
+        events += [
+            Event(
+                type="TOOL_CALL_START",
+                tool_call_id=call.key,
+                tool_call_name=call.tool,
+                parent_message_id=attempt.message_id,
+            ),
+            Event(type="TOOL_CALL_ARGS", tool_call_id=call.key, delta=call.arguments),
+            Event(type="TOOL_CALL_END", tool_call_id=call.key),
+        ]
+    reply = reply.model_copy(update={"calls": [_shortened(tx, attempt.turn_id, call) for call in reply.calls]})
+    step = {"head": transcript.append(tx, plan.tree, attempt.step.head, said), "reply": reply}
+    return asks.record(tx, attempt, result.model_copy(update={"step": result.step.model_copy(update=step)}), events)
+
+
+def _shortened(tx: Transaction, turn_id: str, call: Call) -> Call:
+    arguments, whole = blobs.shorten(tx, turn_id, call.arguments, call.inline)
+    return call.model_copy(update={"arguments": arguments, "whole": whole})

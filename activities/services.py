@@ -1,13 +1,19 @@
-"""What a worker brings to every activity: its credentials, its code and its connections."""
+"""What a worker brings to every activity: its credentials, its code, its connections and its caches."""
 
 import secrets
 from dataclasses import dataclass, field
 
+from cachetools import LRUCache
+
+from perdure import logs
 from perdure.provider import Endpoint
 from perdure.settings import Settings
-from perdure.store import Store
+from perdure.store import Store, blobs
 from perdure.store.admission import Planner, Route
 from perdure.tools import Toolbox
+from perdure.types.payloads import Plan
+
+PLANS = 1024
 
 
 @dataclass(frozen=True)
@@ -20,3 +26,10 @@ class Services:
     route: Route
     searchable: bool
     worker_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    _plans: LRUCache[str, Plan] = field(default_factory=lambda: LRUCache(PLANS))
+
+    async def plan(self, hash: str) -> Plan:
+        if (plan := self._plans.get(hash)) is None:
+            plan = self._plans[hash] = Plan.model_validate_json(await self.store.read(blobs.get, hash))
+        logs.bind(conversation_id=plan.conversation_id)
+        return plan

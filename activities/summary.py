@@ -1,14 +1,20 @@
 """`summarise`: one model call of a compaction. The older messages become a summary, a piece at a time."""
 
+from itertools import takewhile
+
 from temporalio import activity
 
 from perdure import provider
-from perdure.activities import asking
+from perdure.activities import asking, contexts
 from perdure.activities.attempts import attempting, give_up
+from perdure.activities.contexts import size
 from perdure.activities.services import Services
-from perdure.store import compaction, steps
+from perdure.store import asks, blobs, transcript
+from perdure.store.transaction import Transaction
+from perdure.types.events import custom
 from perdure.types.messages import Message, Usage
-from perdure.types.payloads import Compaction, Trouble
+from perdure.types.payloads import Draft, Failure, ModelCall, ModelResult, Plan
+from perdure.types.steps import INLINE_CHARS
 
 CHARS_A_TOKEN = 3
 """On the low side, so that a piece fits even when it is dense."""
@@ -25,43 +31,69 @@ class Summaries:
     services: Services
 
     @activity.defn
-    async def summarise(self, order: Compaction) -> bool:
-        """True once the compaction has taken effect, or has found nothing worth summarising."""
-        async with attempting() as turn_id:
-            store = self.services.store
-            material = await store.insist(compaction.open_attempt, turn_id, order)
-            if material is None:
-                return True
-            attempt, draft = material.attempt, material.draft
-            older, kept = split(material.messages, material.task, order.window)
+    async def summarise(self, call: ModelCall) -> ModelResult:
+        """The result has a draft until the compaction has taken effect, or has found nothing worth summarising."""
+        async with attempting(self.services) as turn_id:
+            assert call.draft
+            store, plan, draft = self.services.store, await self.services.plan(call.plan), call.draft
+            opened = await store.persist(contexts.open_attempt, turn_id, call, contexts.Context())
+            if isinstance(opened, ModelResult):
+                return opened
+            attempt, context, new = opened
+            messages, (task, summary) = [*context.messages, *new], await store.read(_look_up, plan, draft)
+            older, kept = split(messages, task, draft.window)
             if not older:
-                await store.insist(compaction.record_draft, attempt, Usage(), None)
-                return True
+                return await store.persist(_record, plan, attempt, asking.result(call, attempt, Usage()), new)
             record = "\n\n".join(map(_render, older))
-            piece = record[draft.covered : draft.covered + order.window * CHARS_A_TOKEN // 2]
-            reply = await self._ask(attempt, draft.summary, piece)
-            summary, usage = reply.message.content.strip(), reply.usage or Usage()
-            context = [Message(role="user", content=PREFACE + summary), *kept]
-            if problem := _problem(reply, size(context), size(material.messages)):
-                await store.insist(compaction.record_draft, attempt, usage, None)
-                raise give_up(Trouble(kind="compaction", message=f"{problem} Retry the turn, perhaps with --model."))
-            draft = draft.model_copy(update={"covered": draft.covered + len(piece), "summary": summary})
-            if draft.covered < len(record):
-                await store.insist(compaction.record_draft, attempt, usage, draft)
-                return False
-            await store.insist(compaction.take_effect, attempt, usage, order.window, context, len(older))
-            return True
+            piece = record[draft.covered : draft.covered + draft.window * CHARS_A_TOKEN // 2]
+            reply = await self._ask(call, plan, attempt, summary, piece)
+            summary, result = reply.message.content.strip(), asking.result(call, attempt, reply.usage or Usage())
+            shorter = [Message(role="user", content=PREFACE + summary), *kept]
+            if problem := _problem(reply, size(shorter), size(messages)):
+                await store.persist(asks.record_failure, attempt, problem, None, spent=result.usage)
+                raise give_up(Failure(kind="compaction", message=f"{problem} Retry the turn, perhaps with --model."))
+            if (covered := draft.covered + len(piece)) < len(record):
+                draft = Draft(window=draft.window, covered=covered, summary=summary)
+                return await store.persist(_record, plan, attempt, result.model_copy(update={"draft": draft}), new)
+            return await store.persist(_record, plan, attempt, result, new, shorter, len(older))
 
-    async def _ask(self, attempt: steps.Attempt, summary: str, piece: str) -> provider.Reply:
+    async def _ask(
+        self, call: ModelCall, plan: Plan, attempt: asks.Attempt, summary: str, piece: str
+    ) -> provider.Reply:
         so_far = f"<summary_so_far>\n{summary}\n</summary_so_far>\n\n" if summary else ""
         prompt = Message(role="user", content=f"{so_far}<record>\n{piece}\n</record>\n\nSummarise all of the above.")
         encoded = self.services.endpoint.encode([prompt], None)
-        request = provider.Ask(attempt.plan.model, INSTRUCTIONS, encoded, [], attempt.cache_scope)
+        request = provider.Ask(call.model, INSTRUCTIONS, encoded, [], plan.cache_scope)
         return await asking.ask(self.services, attempt, request, lambda delta: None, if_rejected="compaction")
 
 
+def _look_up(tx: Transaction, plan: Plan, draft: Draft) -> tuple[Message | None, str]:
+    return transcript.message(tx, plan.task) if plan.task else None, blobs.restore(tx, draft.summary, draft.whole)
+
+
+def _record(
+    tx: Transaction,
+    plan: Plan,
+    attempt: asks.Attempt,
+    result: ModelResult,
+    new: list[Message],
+    shorter: list[Message] | None = None,
+    summarised: int = 0,
+) -> ModelResult:
+    """With `shorter`, the turn goes on from those messages: a summary, and the ones that are kept."""
+    head, tokens, events = transcript.append(tx, plan.tree, attempt.step.head, new), result.step.context_tokens, []
+    if shorter:
+        head, tokens = transcript.append(tx, plan.tree, None, shorter, replaces=head), size(shorter) // 4
+        events.append(custom("compacted", summarised=summarised, kept=len(shorter) - 1))
+    if draft := result.draft:
+        summary, whole = blobs.shorten(tx, attempt.turn_id, draft.summary, INLINE_CHARS)
+        draft = draft.model_copy(update={"summary": summary, "whole": whole})
+    step = result.step.model_copy(update={"head": head, "context_tokens": tokens})
+    return asks.record(tx, attempt, result.model_copy(update={"step": step, "draft": draft}), events)
+
+
 def split(messages: list[Message], task: Message | None, window: int) -> tuple[list[Message], list[Message]]:
-    """The messages to summarise, and those to keep: the task, and the newest steps with their results."""
+    """The messages to summarise, and those to keep: the task, its steering, and the newest steps with their results."""
     room, whole = window * CHARS_A_TOKEN, size(messages)
     starts = [at for at, message in enumerate(messages) if message.role != "tool"]
     first_kept, used = len(messages), 0
@@ -72,13 +104,18 @@ def split(messages: list[Message], task: Message | None, window: int) -> tuple[l
         first_kept = start
     older, kept = messages[:first_kept], messages[first_kept:]
     if task and task not in kept:
-        kept = [task, *kept]
+        kept = [task, *_steering(older, task, room / 4), *kept]
     worthwhile = whole - size(kept) > max(whole / 10, 500)
     return (older, kept) if worthwhile else ([], messages)
 
 
-def size(messages: list[Message]) -> int:
-    return sum(len(message.model_dump_json()) for message in messages)
+def _steering(older: list[Message], task: Message, room: float) -> list[Message]:
+    """What the user has said since the task: as much of it as fits, from the newest."""
+    kept: list[Message] = []
+    for message in takewhile(lambda message: message != task, reversed(older)):
+        if message.role == "user" and not message.content.startswith("[perdure]") and size([message]) <= room:
+            kept, room = [message, *kept], room - size([message])
+    return kept
 
 
 def _problem(reply: provider.Reply, new_size: int, old_size: int) -> str | None:

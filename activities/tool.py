@@ -8,16 +8,17 @@ from pathlib import Path
 
 from temporalio import activity
 
-from perdure import logs, metrics
+from perdure import metrics
 from perdure.activities.attempts import again, attempting
-from perdure.activities.progress import Progress
 from perdure.activities.services import Services
+from perdure.activities.tool_output import ToolOutput
 from perdure.store import receipts
 from perdure.store.transaction import Sealed
 from perdure.tools import Tool, ToolContext, TransientError
 from perdure.types.events import custom
 from perdure.types.messages import ToolResult
-from perdure.types.payloads import Call, CallResult
+from perdure.types.payloads import Plan, ToolOrder
+from perdure.types.steps import Call, CallResult
 
 MAX_ATTEMPTS = 5
 
@@ -29,12 +30,13 @@ class ToolCalls:
         self._running: dict[str, asyncio.Task[CallResult]] = {}
 
     @activity.defn
-    async def run_tool(self, call: Call) -> CallResult:
+    async def run_tool(self, order: ToolOrder) -> CallResult:
         """The call runs in a task of its own. If Temporal gives up on this attempt, the next one joins that task."""
-        async with attempting() as turn_id:
+        async with attempting(self.services) as turn_id:
+            call, plan = order.call, await self.services.plan(order.plan)
             task = self._running.get(call.key)
             if task is None:
-                task = self._running[call.key] = asyncio.create_task(self._call(turn_id, call))
+                task = self._running[call.key] = asyncio.create_task(self._call(turn_id, plan, call))
                 task.add_done_callback(lambda done: (self._running.pop(call.key), done.cancelled() or done.exception()))
             while True:
                 try:
@@ -48,36 +50,35 @@ class ToolCalls:
         """Wait for the calls whose attempts Temporal gave up on. Each heeds the drain by itself."""
         await asyncio.gather(*self._running.values(), return_exceptions=True)
 
-    async def _call(self, turn_id: str, call: Call) -> CallResult:
+    async def _call(self, turn_id: str, plan: Plan, call: Call) -> CallResult:
         services, tool = self.services, self.services.toolbox.get(call.tool)
-        claim = (turn_id, call.key, services.worker_id, secrets.token_hex(8), _recovery(tool))
-        while (permit := await services.store.insist(receipts.start, *claim)) is None:
+        claim = (turn_id, call, services.worker_id, secrets.token_hex(8), _recovery(tool))
+        while (permit := await services.store.persist(receipts.start, *claim)) is None:
             if activity.is_worker_shutdown():
                 raise again("The worker is draining.", 0)
             await asyncio.sleep(0.25)
         if isinstance(permit, CallResult):
             return permit
-        logs.bind(conversation_id=permit.conversation_id)
-        progress = Progress(services.store.writer, turn_id, call.key, services.settings.secrets)
+        progress = ToolOutput(services.store.writer, turn_id, call.key, services.settings.secrets)
         try:
             gone = ToolResult(content=f"The tool {call.tool!r} is no longer available.", outcome="error")
-            result = await self._supervise(tool, turn_id, call.key, permit, progress) if tool else gone
+            result = await self._supervise(tool, turn_id, plan, call.key, permit, progress) if tool else gone
         except TransientError as error:
             result = await self._retry_or_report(turn_id, call, error)
         finally:
             events = await progress.close()
-        return await services.store.insist(receipts.finish, turn_id, call.key, result, events)
+        return await services.store.persist(receipts.finish, turn_id, call, result, events)
 
     async def _supervise(
-        self, tool: Tool, turn_id: str, key: str, permit: receipts.Permit, progress: Progress
+        self, tool: Tool, turn_id: str, plan: Plan, key: str, permit: receipts.Permit, progress: ToolOutput
     ) -> ToolResult:
         """Run the tool until it returns, the turn ends, or this worker has to leave it."""
         context = ToolContext(
             idempotency_key=key,
             turn_id=turn_id,
-            conversation_id=permit.conversation_id,
-            metadata=permit.plan.metadata,
-            workspace=Path(permit.plan.workspace),
+            conversation_id=plan.conversation_id,
+            metadata=plan.metadata,
+            workspace=Path(plan.workspace),
             settings=self.services.settings,
             progress=progress,
             stopping=threading.Event(),
@@ -116,7 +117,7 @@ class ToolCalls:
             return ToolResult(content=f"The tool failed {attempt} times: {error}", outcome="error")
         delay = 0.5 * 2 ** (attempt - 1)
         event = custom("retrying", attempt=attempt + 1, delay=delay, reason=str(error), toolCallId=call.key)
-        await self.services.store.insist(receipts.let_go, turn_id, call.key, event)
+        await self.services.store.persist(receipts.let_go, turn_id, call.key, event)
         raise again(str(error), delay)
 
 

@@ -13,15 +13,16 @@ from perdure import tools as toolkit
 from perdure.cluster import Cluster
 from perdure.errors import Conflict, InvalidRequest, TooLarge, explain
 from perdure.settings import Settings
-from perdure.store import Store, admission, approvals, conversations, deletion, ending, line, requests, steering, turns
+from perdure.store import Store, admission, conversations, deletion, ending, queue, requests, steering, turns, waits
 from perdure.store.admission import Planner, Route
 from perdure.tools import Tool
 from perdure.types.conversations import Conversation, ConversationSummary
 from perdure.types.events import Event
 from perdure.types.messages import Message, unpaired
-from perdure.types.payloads import ApproveSignal, Ending
+from perdure.types.payloads import Ending, Resume
 from perdure.types.turns import (
     TOO_LARGE,
+    Answer,
     EndReason,
     Id,
     Page,
@@ -33,6 +34,7 @@ from perdure.types.turns import (
     TurnRequest,
     new_id,
 )
+from perdure.types.waits import Resolution
 from perdure.worker.embedded import Parts
 
 _ID = TypeAdapter[str](Id)
@@ -117,22 +119,22 @@ class Client:
 
     async def request_of(self, turn_id: str) -> TurnRequest:
         """What started the turn, with its whole message. The conversation has that only once the turn has ended."""
-        await self._store.read(turns.exists, turn_id)
-        return await self._store.read(requests.body, turn_id)
+        return (await self._store.read(requests.row, turn_id)).body
 
     async def model_of(self, turn_id: str) -> str | None:
         """The model that the turn asks. None while it is still left to whichever worker takes the turn."""
-        return await self._store.read(requests.model, turn_id)
+        request = await self._store.read(requests.row, turn_id)
+        return (request.plan or request.body).model
 
     async def result(self, turn_id: str) -> Turn:
         """The turn once it has ended, however long it waits for a person on the way."""
-        if not (await self._store.read(turns.exists, turn_id)).end_reason:
+        if not await self._store.read(turns.has_ended, turn_id):
             await self._store.feed.sealed(turn_id)
         return await self.turn(turn_id)
 
     async def events(self, turn_id: str, *, after: int = 0) -> AsyncGenerator[Event]:
         """The turn's events from the start, or after the one with this id, as they come and up to its last."""
-        await self._store.read(turns.exists, turn_id)
+        await self._store.read(turns.has_ended, turn_id)
         async with aclosing(self._store.feed.follow(turn_id, after)) as events:
             async for event in events:
                 yield event
@@ -158,24 +160,21 @@ class Client:
 
     async def stop(self, turn_id: str) -> bool:
         """End the turn and keep its work, with or without a worker. False if it had already ended."""
-        if (await self._store.read(turns.exists, turn_id)).end_reason:
+        if await self._store.read(turns.has_ended, turn_id):
             return False
-        # The signal is enough, and it goes first. Ending the turn from here as well needs no worker.
-        await self._cluster.signal(turn_id, "stop")
-        return (await self._store.write(ending.end, turn_id, Ending(reason="stopped"))).end_reason == "stopped"
+        # The seal ends the running calls, so the workflow may hear of it late.
+        outcome = await self._store.write(ending.end, turn_id, Ending(reason="stopped"), tell_workflow=True)
+        return outcome.end_reason == "stopped"
 
     async def shutdown(self, turn_id: str) -> Turn:
         """Ask the turn to pause once its running calls have finished."""
-        await self._store.read(turns.pauses, turn_id)
+        await self._store.read(waits.pauses, turn_id)
         await self._signal(turn_id, "shutdown")
         return await self.turn(turn_id)
 
     async def resume(self, turn_id: str) -> Turn:
         """Go on from a pause, or call off a shutdown that has not yet taken hold."""
-        pauses = await self._store.read(turns.pauses, turn_id)
-        await self._signal(turn_id, "resume")
-        await self._store.write(line.resume, pauses)
-        return await self.turn(turn_id)
+        return await self._resume(turn_id, None)
 
     async def retry(
         self,
@@ -201,7 +200,7 @@ class Client:
             raise Conflict(f"Turn {turn_id!r} is paused, and keeps its limits. Retry it without new ones.")
         if checked:
             await self._store.write(requests.change_model, turn_id, checked["model"])
-        return await self.resume(turn_id)
+        return await self._resume(turn_id, checked.get("model"))
 
     async def approve(self, turn_id: str, approval_id: str, *, always: bool = False) -> Turn:
         """Let a call run. With `always`, so may that tool's other calls in this turn."""
@@ -216,9 +215,8 @@ class Client:
         with _checking():
             text = TurnRequest(message=message).message
         await self._cluster.check()
-        return await self.turn(
-            await self._store.write(steering.send, turn_id, secrets.token_hex(8), text, bounded=True)
-        )
+        sent = await self._store.write(steering.send, turn_id, secrets.token_hex(8), text)
+        return await self.turn(sent if isinstance(sent, str) else turn_id)
 
     async def conversation(self, conversation_id: str, *, context: bool = False) -> Conversation:
         """With everything that was said or, with `context`, what the model now sees of it."""
@@ -257,7 +255,7 @@ class Client:
 
     async def check(self) -> None:
         """Raise `Unavailable` unless both Temporal and the store answer."""
-        await asyncio.gather(self._cluster.check(), self._store.write(line.count, "running"))
+        await asyncio.gather(self._cluster.check(), self._store.write(queue.count, "running"))
 
     async def _open(self, stack: AsyncExitStack) -> None:
         settings = self.settings
@@ -288,10 +286,14 @@ class Client:
 
     async def _answer(self, turn_id: str, key: str, approved: bool, reason: str | None, always: bool) -> Turn:
         with _checking():
-            answer = ApproveSignal(id=key, approved=approved, reason=reason, always=always)
-        if owner := await self._store.read(approvals.owner, turn_id, key, answer):
-            await self._signal(owner, "approve", answer)
-            await self._store.write(approvals.answer, owner, key, answer)
+            answer = Answer(approved=approved, reason=reason, always=always)
+        await self._store.write(waits.approve, turn_id, Resolution(key=key, **answer.model_dump()))
+        return await self.turn(turn_id)
+
+    async def _resume(self, turn_id: str, model: str | None) -> Turn:
+        pauses = await self._store.read(waits.pauses, turn_id)
+        await self._signal(turn_id, "resume", *([Resume(model=model)] if model else []))
+        await self._store.write(waits.resume, pauses, model)
         return await self.turn(turn_id)
 
     async def _signal(self, turn_id: str, name: str, *args: object) -> None:

@@ -22,7 +22,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from perdure.errors import SettingsError, Unavailable
 from perdure.settings import Settings
 from perdure.text import headline, redact
-from perdure.types.payloads import SEARCH_ATTRIBUTES, TASK_TIMEOUT, TurnInput
+from perdure.types.payloads import ACCEPTED, SEARCH_ATTRIBUTES, TASK_TIMEOUT, TurnInput
 
 _PATIENCE = timedelta(seconds=4)
 logger = logging.getLogger(__name__)
@@ -77,6 +77,7 @@ class Cluster:
                     task_queue=task_queue,
                     task_timeout=TASK_TIMEOUT,
                     id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+                    memo={ACCEPTED: True},
                     static_summary=input.summary,
                     request_eager_start=True,
                     rpc_timeout=_PATIENCE,
@@ -84,9 +85,12 @@ class Cluster:
         except Unavailable as error:
             logger.warning("Turn %s is accepted, and starts when Temporal is back. %s", turn_id, error)
 
-    async def wake(self, turn_id: str) -> None:
+    async def deliver(self, turn_id: str, name: str, payload: str | None) -> bool:
+        """False if it must be sent again. A workflow that has yet to start finds it in the store."""
         with suppress(Unavailable):
-            await self.signal(turn_id, "wake")
+            await self.signal(turn_id, name, *([json.loads(payload)] if payload else []))
+            return True
+        return False
 
     async def signal(self, turn_id: str, name: str, *args: object) -> bool:
         """False if the turn has no running workflow."""
@@ -100,6 +104,37 @@ class Cluster:
         with self._translating(), _unless_missing():
             return (await self.client.get_workflow_handle(turn_id).describe(rpc_timeout=_PATIENCE)).status
         return None
+
+    async def running_among(self, turn_ids: list[str]) -> set[str]:
+        """From Temporal's list, which lags: a turn that it leaves out must be asked after by itself."""
+        query = f"ExecutionStatus = 'Running' AND WorkflowId IN ({json.dumps(turn_ids, ensure_ascii=False)[1:-1]})"
+        with suppress(RPCError):
+            if turn_ids:
+                return {each.id async for each in self.client.list_workflows(query, rpc_timeout=_PATIENCE)}
+        return set()
+
+    async def take_over(self, turn_id: str) -> None:
+        """If a worker of format 1 began this workflow, reset it to its start. Its parent and its children stay."""
+        handle, first_task = self.client.get_workflow_handle(turn_id), None
+        with self._translating(), _unless_missing():
+            found = await handle.describe(rpc_timeout=_PATIENCE)
+            if found.status != WorkflowExecutionStatus.RUNNING:
+                return
+            async for event in handle.fetch_history_events(rpc_timeout=_PATIENCE):
+                if event.marker_recorded_event_attributes.marker_name == "core_patch":
+                    return
+                if first_task:
+                    break
+                first_task = event.event_id if event.HasField("workflow_task_completed_event_attributes") else None
+            if first_task:
+                request = api.ResetWorkflowExecutionRequest(
+                    namespace=self.client.namespace,
+                    workflow_execution=WorkflowExecution(workflow_id=turn_id, run_id=found.run_id),
+                    reason="perdure was upgraded from format 1",
+                    workflow_task_finish_event_id=first_task,
+                    request_id=found.run_id,  # so that two workers reset it once
+                )
+                await self.client.workflow_service.reset_workflow_execution(request, retry=True, timeout=_PATIENCE)
 
     async def is_searchable(self) -> bool:
         """Whether the cluster has our search attributes. Setting one that it lacks would stall the workflow."""

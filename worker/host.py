@@ -10,12 +10,13 @@ from temporalio.worker import Worker
 
 from perdure.activities.services import Services
 from perdure.cluster import Cluster
-from perdure.store import Store, upkeep
+from perdure.store import Store, sweep
+from perdure.store.admission import Route
 from perdure.types.payloads import HEARTBEAT_EVERY
 from perdure.worker.embedded import Parts
 from perdure.worker.runtime import Runtime
 from perdure.workflows import Turn
-from perdure.workflows.step import SIDE_BY_SIDE
+from perdure.workflows.state import SIDE_BY_SIDE
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ async def host(
 ) -> AsyncIterator[tuple[Services, list[str]]]:
     """Run a worker. Gives its services, and the turns that it found under way."""
     settings = runtime.settings
-    picked_up = await store.read(upkeep.under_way, await cluster.check(), settings.task_queue)
+    picked_up = await store.read(sweep.under_way, Route(await cluster.check(), settings.task_queue))
     async with runtime.running(store, cluster, parts) as services:
         worker = Worker(
             cluster.client,

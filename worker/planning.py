@@ -26,6 +26,7 @@ def plan(settings: Settings, toolbox: Toolbox, default_window: int, request: Tur
             **budgets,
             context_tokens=settings.context_tokens or default_window,
             retry_paused_after=settings.retry_paused_after,
+            max_children=settings.max_children,
         ),
     )
 

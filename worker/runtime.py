@@ -45,7 +45,9 @@ class Runtime:
                 searchable=await cluster.is_searchable(),
             )
             self.activities.connect(services)
+            stack.enter_context(workers.living(settings.home, services.worker_id))
             await self.report(services)
+            await sweeper.take_over(services, cluster)
             chores = [
                 asyncio.create_task(each) for each in (self._beat(services), sweeper.sweep_forever(services, cluster))
             ]

@@ -10,12 +10,14 @@ from perdure import tools
 from perdure.activities.services import Services
 from perdure.cluster import Cluster
 from perdure.errors import PerdureError
-from perdure.store import deletion, ending, upkeep
+from perdure.store import deletion, ending, sweep
 from perdure.types.payloads import Ending
 
 EVERY = 2
-TURNS_A_SWEEP = 20
+TURNS_A_QUESTION = 250
+QUESTIONS_A_SWEEP = 4
 PRUNE_EVERY = 600
+
 _OPEN = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
 
 logger = logging.getLogger(__name__)
@@ -25,8 +27,7 @@ async def sweep_forever(services: Services, cluster: Cluster) -> None:
     pruned_at = 0.0
     while True:
         try:
-            for suspect in await services.store.write(upkeep.suspects, services.route.namespace_id, TURNS_A_SWEEP):
-                await _check(services, cluster, suspect)
+            await _sweep(services, cluster)
             if time.time() - pruned_at > min(PRUNE_EVERY, services.settings.event_retention):
                 await _prune(services)
                 pruned_at = time.time()
@@ -37,17 +38,40 @@ async def sweep_forever(services: Services, cluster: Cluster) -> None:
         await asyncio.sleep(EVERY)
 
 
-async def _check(services: Services, cluster: Cluster, suspect: upkeep.Suspect) -> None:
-    state = await cluster.state(suspect.id)
+async def take_over(services: Services, cluster: Cluster) -> None:
+    """Before a worker polls: start anew each workflow that format 1 began, so that none is replayed by this code."""
+    for turn_id in await services.store.read(sweep.not_begun, services.route):
+        await cluster.take_over(turn_id)
+
+
+async def _sweep(services: Services, cluster: Cluster) -> None:
+    await services.store.write(sweep.repeat_lost, services.route, TURNS_A_QUESTION)
+    for _ in range(QUESTIONS_A_SWEEP):
+        suspects = await services.store.write(sweep.suspects, services.route.namespace_id, TURNS_A_QUESTION)
+        running = await cluster.running_among([each.id for each in suspects])
+        for suspect in suspects:
+            try:
+                await _check(services, cluster, suspect, is_listed=suspect.id in running)
+            except PerdureError:
+                raise
+            except Exception:  # one turn must not keep the others from being mended
+                logger.exception("The sweep failed at turn %s.", suspect.id)
+        if len(suspects) < TURNS_A_QUESTION:
+            return
+
+
+async def _check(services: Services, cluster: Cluster, suspect: sweep.Suspect, *, is_listed: bool) -> None:
+    state = WorkflowExecutionStatus.RUNNING if is_listed else await cluster.state(suspect.id)
     if state in _OPEN:
-        return
-    if state is None and not suspect.has_started:
-        if not suspect.is_child:  # its parent starts it
-            await services.store.write(upkeep.start_again, suspect.id)
-        return
-    fate = state.name.lower().replace("_", " ") if state else "lost"
-    error = f"Its workflow closed in Temporal ({fate}) before the turn had ended. The finished work is saved."
-    await services.store.write(ending.end, suspect.id, Ending(reason="failed", error=error))
+        # A worker of format 1 that is still up may have begun it.
+        if suspect.execution is None and suspect.task_queue == services.route.task_queue:
+            await cluster.take_over(suspect.id)
+    elif state or suspect.execution or suspect.started_at:
+        fate = state.name.lower().replace("_", " ") if state else "lost"
+        error = f"Its workflow closed in Temporal ({fate}) before the turn had ended. The finished work is saved."
+        await services.store.write(ending.end, suspect.id, Ending(reason="failed", error=error))
+    elif not suspect.parent_id:  # or else its parent starts it
+        await services.store.write(sweep.start_again, suspect.id)
 
 
 async def _prune(services: Services) -> None:

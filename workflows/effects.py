@@ -1,109 +1,104 @@
-"""The activities as the workflow sees them: their names, types, timeouts and labels.
+"""The activities and children as the workflow sees them: their names, types, timeouts and labels.
 
 Model calls and tool calls are regular activities. The rest is bookkeeping in the store, done by local ones.
 """
 
-import json
+import asyncio
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, cast
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError, FailureError
+from temporalio.exceptions import ApplicationError, FailureError, WorkflowAlreadyStartedError
 
 from perdure.types.payloads import (
+    ACCEPTED,
     HEARTBEAT_TIMEOUT,
-    ApproveSignal,
+    TASK_TIMEOUT,
+    Begin,
     Beginning,
-    Call,
-    CallResult,
-    Child,
-    Compaction,
     Ending,
+    Failure,
     ModelCall,
+    ModelResult,
     Outcome,
-    Pause,
-    Reply,
+    Report,
+    Standing,
     Steer,
-    Trouble,
+    ToolOrder,
     TurnInput,
     as_label,
 )
+from perdure.types.steps import Call, CallResult, Steering
+from perdure.types.waits import OpenWait, child_id
+from perdure.workflows.display import label
 
 # A call keeps its own time limit, and sets its own delay when it fails. This policy is for a lost or drained worker.
 _AT_ONCE = RetryPolicy(initial_interval=timedelta(milliseconds=100), maximum_interval=timedelta(seconds=1))
 _UNTIL_MENDED = RetryPolicy(initial_interval=timedelta(milliseconds=250), maximum_interval=timedelta(seconds=5))
 
 
-async def call_model(call: ModelCall) -> Reply:
-    return cast(Reply, await _regular("call_model", call, Reply, f"model: step {call.iteration + 1}"))
+async def call_model(call: ModelCall) -> ModelResult:
+    name, doing = ("summarise", "compact before step") if call.draft else ("call_model", "step")
+    summary = f"model: {doing} {call.step.iteration + 1}" + (f", on {call.fallback}" if call.fallback else "")
+    return cast(ModelResult, await _regular(name, call, ModelResult, as_label(summary)))
 
 
-async def summarise(compaction: Compaction) -> bool:
-    """Summarise one more piece. True once the compaction is done."""
-    return cast(
-        bool, await _regular("summarise", compaction, bool, f"model: compact before step {compaction.iteration + 1}")
-    )
-
-
-async def run_tool(call: Call) -> CallResult:
-    return cast(CallResult, await _regular("run_tool", call, CallResult, label(call)))
+async def run_tool(order: ToolOrder) -> CallResult | OpenWait:
+    if order.call.kind in ("sleep", "delegate"):
+        return cast(CallResult | OpenWait, await _local("open_wait", order, CallResult | OpenWait))
+    return cast(CallResult | OpenWait, await _regular("run_tool", order, CallResult | OpenWait, label(order.call)))
 
 
 async def begin(input: TurnInput) -> Beginning:
-    return cast(Beginning, await _local("begin", Beginning, input))
+    info = workflow.info()
+    execution = f"{info.first_execution_run_id}:{info.continued_run_id or ''}"
+    order = Begin(input=input, accepted=ACCEPTED in info.raw_memo, execution=execution)
+    return cast(Beginning, await _local("begin", order, Beginning))
 
 
-async def claim() -> bool:
-    return cast(bool, await _local("claim", bool))
+async def report(report: Report) -> Standing:
+    return cast(Standing, await _local("report", report, Standing))
 
 
-async def pause(why: Pause) -> None:
-    await _local("pause", None, why)
-
-
-async def ask_approval(call: Call, answer: ApproveSignal | None) -> bool:
-    return cast(bool, await _local("ask_approval", bool, call.key, answer))
-
-
-async def nap(call: Call) -> CallResult | float:
-    return cast(CallResult | float, await _local("nap", CallResult | float, call.key))
-
-
-async def delegate(call: Call) -> CallResult | Child:
-    return cast(CallResult | Child, await _local("delegate", CallResult | Child, call.key))
-
-
-async def steer(message: Steer) -> None:
-    await _local("steer", None, message)
+async def receive(message: Steer) -> Steering | None:
+    return cast(Steering | None, await _local("receive", message, Steering | None))
 
 
 async def end(ending: Ending) -> Outcome:
-    return cast(Outcome, await _local("end", Outcome, ending))
+    return cast(Outcome, await _local("end", ending, Outcome))
 
 
-def label(call: Call) -> str:
-    """Such as `shell: pytest -q`."""
-    subject = call.arguments
-    with suppress(ValueError, RecursionError):  # long arguments arrive cut
-        subject = " ".join(str(value) for value in json.loads(call.arguments).values())
-    return as_label(f"{call.tool}: {subject}".removesuffix(": "))
+async def start_child(call: Call) -> None:
+    with suppress(WorkflowAlreadyStartedError):  # by the run before a reset
+        child = await workflow.start_child_workflow(
+            "Turn",
+            TurnInput(message=label(call)),
+            id=child_id(call.key),
+            task_timeout=TASK_TIMEOUT,
+            memo={ACCEPTED: True},
+            static_summary=label(call),
+            # It outlives a continue-as-new. Its ending answers our wait, and our ending stops it.
+            parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+        )
+        child.add_done_callback(lambda task: task.cancelled() or task.exception())
 
 
-def trouble(error: ActivityError) -> Trouble | None:
-    cause = error.cause
-    if isinstance(cause, ApplicationError) and cause.details:
-        return Trouble.model_validate(cause.details[0])
-    return None
+async def tell_children(waits: list[OpenWait], signal: str, *args: object) -> None:
+    handles = [workflow.get_external_workflow_handle(child_id(wait.key)) for wait in waits]
+    await asyncio.gather(*(each.signal(signal, args=args) for each in handles), return_exceptions=True)  # one has ended
 
 
-def reason(error: FailureError) -> str:
+def failure(error: FailureError) -> Failure:
     """A regular activity's failure comes wrapped, and a local one's does not."""
-    return (error.cause if isinstance(error.cause, FailureError) else error).message
+    cause = error.cause if isinstance(error.cause, FailureError) else error
+    if isinstance(cause, ApplicationError) and cause.details:
+        return Failure.model_validate(cause.details[0])
+    return Failure(kind="internal", message=cause.message)
 
 
-async def _regular(name: str, arg: object, result_type: type, summary: str) -> Any:
+async def _regular(name: str, arg: object, result_type: Any, summary: str) -> Any:
     return await workflow.execute_activity(
         name,
         arg,
@@ -115,10 +110,10 @@ async def _regular(name: str, arg: object, result_type: type, summary: str) -> A
     )
 
 
-async def _local(name: str, result_type: Any, *args: object) -> Any:
+async def _local(name: str, arg: object, result_type: Any) -> Any:
     return await workflow.execute_local_activity(
         f"perdure.{name}",
-        args=args,
+        arg,
         result_type=result_type,
         start_to_close_timeout=timedelta(seconds=30),
         retry_policy=_UNTIL_MENDED,

@@ -1,12 +1,14 @@
-"""When a turn ends, and what it tells the model on the way. Pure functions of its progress."""
+"""When a turn must end, and what it tells the model on the way."""
+
+from pydantic import BaseModel
 
 from perdure.text import digest
-from perdure.types.payloads import Call, CallResult, Ending, Progress, Reply
+from perdure.types.messages import Usage
+from perdure.types.payloads import Ending, Limits
+from perdure.types.steps import Step
 
-CROWDED = 0.8
 MAX_CUT_OFFS = 3
 MAX_EMPTY_REPLIES = 2
-MAX_UNKNOWN_OUTCOMES = 3
 WARN_AT_REPEATS = 3
 MAX_REPEATS = 5
 
@@ -17,71 +19,57 @@ CONTINUE = (
 REPEATING = (
     "[perdure] The same call has now failed the same way several times. Try something else, or say what blocks you."
 )
-TOO_MANY_UNKNOWN = (
-    f"{MAX_UNKNOWN_OUTCOMES} tool calls have an unknown outcome; a tool may be killing its worker. "
-    "Check what they did, then retry the turn."
-)
 
 
-def judge(progress: Progress, reply: Reply | None, results: list[CallResult]) -> Ending | None:
-    """Take in a finished step. The turn's ending, or None if it goes on."""
-    if reply is None or (reply.text.strip() and not reply.calls and not reply.cut_off):
-        return Ending(reason="completed")
-    _count(progress, reply, results)
-    if ending := _over_a_limit(progress):
-        return ending
-    progress.iteration += 1
-    progress.note = CONTINUE if reply.cut_off else REPEATING if progress.repeats >= WARN_AT_REPEATS else None
-    return None
+class Streaks(BaseModel):
+    """The signs of a model that is stuck."""
+
+    cut_offs: int = 0
+    empty_replies: int = 0
+    last_failure: str | None = None
+    repeats: int = 0
+
+    def judge(self, step: Step) -> Ending | str | None:
+        """Count a finished step that gave no answer. Gives the turn's ending, or a note for the model."""
+        cut_off = bool(step.reply and step.reply.cut_off)
+        self.cut_offs = self.cut_offs + 1 if cut_off else 0
+        self.empty_replies = 0 if step.calls or cut_off else self.empty_replies + 1
+        failure = _failure(step)
+        self.repeats = 0 if failure is None else self.repeats + 1 if failure == self.last_failure else 1
+        self.last_failure = failure
+        if self.empty_replies > MAX_EMPTY_REPLIES:
+            return Ending(reason="no_output", error=f"The model gave {self.empty_replies} empty replies in a row.")
+        if self.cut_offs > MAX_CUT_OFFS:
+            return Ending(reason="limit", error="The model's replies keep being cut off. Raise max_output_tokens.")
+        if self.repeats >= MAX_REPEATS:
+            return Ending(reason="limit", error=f"The model made the same failing call {MAX_REPEATS} times in a row.")
+        return CONTINUE if cut_off else REPEATING if self.repeats >= WARN_AT_REPEATS else None
 
 
-def is_crowded(progress: Progress) -> bool:
-    return progress.context_tokens > CROWDED * progress.window
-
-
-def seconds_left(progress: Progress, now: float) -> float | None:
-    """The time budget starts to run at the first asking."""
-    if not progress.limits.max_seconds:
-        return None
-    progress.deadline = progress.deadline or now + progress.limits.max_seconds
-    return max(progress.deadline - now, 0.001)
-
-
-def out_of_time(progress: Progress) -> Ending:
-    return _limit(f"{progress.limits.max_seconds:g} s", "--max-seconds")
-
-
-def _count(progress: Progress, reply: Reply, results: list[CallResult]) -> None:
-    progress.tokens = reply.turn_tokens
-    progress.context_tokens = reply.context_tokens + sum(result.length for result in results) // 4
-    progress.cut_offs = progress.cut_offs + 1 if reply.cut_off else 0
-    progress.empty_replies = 0 if reply.calls or reply.cut_off else progress.empty_replies + 1
-    progress.unknown_outcomes += sum(result.outcome == "unknown" for result in results)
-    failure = _failure(reply.calls, results)
-    progress.repeats = 0 if failure is None else progress.repeats + 1 if failure == progress.last_failure else 1
-    progress.last_failure = failure
-
-
-def _failure(calls: list[Call], results: list[CallResult]) -> str | None:
-    """A name for a step in which every call failed, the same for the same calls with the same results."""
-    if not results or any(result.outcome not in ("error", "denied") for result in results):
-        return None
-    return digest(*(f"{call.tool} {call.arguments}" for call in calls), *(result.content for result in results))
-
-
-def _over_a_limit(progress: Progress) -> Ending | None:
-    limits = progress.limits
-    if progress.empty_replies > MAX_EMPTY_REPLIES:
-        return Ending(reason="no_output", error=f"The model gave {progress.empty_replies} empty replies in a row.")
-    if progress.cut_offs > MAX_CUT_OFFS:
-        return Ending(reason="limit", error="The model's replies keep being cut off. Raise its limit in extra_body.")
-    if progress.repeats >= MAX_REPEATS:
-        return Ending(reason="limit", error=f"The model made the same failing call {MAX_REPEATS} times in a row.")
-    if limits.max_steps and progress.iteration + 1 >= limits.max_steps:
+def over_budget(limits: Limits, step: Step) -> Ending | None:
+    if limits.max_steps and step.iteration + 1 >= limits.max_steps:
         return _limit(f"{limits.max_steps} step{'s' * (limits.max_steps > 1)}", "--max-steps")
-    if limits.max_tokens and progress.tokens >= limits.max_tokens:
+    if limits.max_tokens and step.spent.total >= limits.max_tokens:
         return _limit(f"{limits.max_tokens:,} tokens", "--max-tokens")
     return None
+
+
+def share(limits: Limits, spent: Usage, children: int) -> Limits | None:
+    """The limits of each of these children, which run at once. None if too little is left to share."""
+    tokens = (limits.max_tokens - spent.total) // children if limits.max_tokens else 0
+    return None if limits.max_tokens and tokens <= 0 else limits.model_copy(update={"max_tokens": tokens})
+
+
+def out_of_time(limits: Limits) -> Ending:
+    return _limit(f"{limits.max_seconds:g} s", "--max-seconds")
+
+
+def _failure(step: Step) -> str | None:
+    """A name for a step in which every call failed, the same for the same calls with the same results."""
+    results = [step.results[call.key] for call in step.calls]
+    if not results or any(result.outcome not in ("error", "denied") for result in results):
+        return None
+    return digest(*(f"{call.tool} {call.arguments}" for call in step.calls), *(result.content for result in results))
 
 
 def _limit(budget: str, flag: str) -> Ending:

@@ -1,163 +1,250 @@
 """One turn: ask the model, run the tools that it asks for, and go round until it answers."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from temporalio import workflow
-from temporalio.exceptions import ApplicationError, FailureError
+from temporalio.exceptions import ApplicationError, FailureError, is_cancelled_exception
 
-from perdure.types.payloads import ApproveSignal, Ending, Outcome, Pause, Progress, Steer, TurnInput, checkpoint
+from perdure.errors import explain
+from perdure.types.payloads import FORMAT_2, ApproveSignal, Ending, Outcome, Resume, Steer, ToolOrder, TurnInput
+from perdure.types.steps import Steering
 from perdure.types.turns import Checkpoint
-from perdure.workflows import effects, rules
-from perdure.workflows.controls import Controls
-from perdure.workflows.step import Step
+from perdure.types.waits import OpenWait, Resolution
+from perdure.workflows import display, effects, rules
+from perdure.workflows.state import TurnState
 
 _T = TypeVar("_T")
+
+REPORT_AGAIN = 300
+"""Seconds before a report that failed is made again."""
 
 
 # Not sandboxed: importing this package anew for each run would cost more than a step. The import contracts keep I/O
 # out of it, and the replay tests keep it deterministic.
-@workflow.defn(name="Turn", sandboxed=False, failure_exception_types=[ValidationError])
-class Turn:
-    def __init__(self) -> None:
-        self._controls = Controls()
-        self._progress: Progress | None = None
-        self._step: Step | None = None
-        self._cancelled = False
+@workflow.defn(name="Turn", sandboxed=False)
+class TurnWorkflow:
+    async def _loop(self, state: TurnState) -> None:
+        """Each round leaves a whole checkpoint, so a new run can take over between any two."""
+        while not (state.ending or self._stopping or workflow.info().is_continue_as_new_suggested()):
+            if state.must_wait(workflow.time()):
+                await self._wait(state)
+            elif state.step.reply is None:
+                await self._ask_model(state)
+            elif state.step.pending:
+                await asyncio.gather(*(self._run_tool(state, each) for each in state.next_calls(workflow.time())))
+            else:
+                state.finish_step(workflow.time())
 
-    async def _loop(self, progress: Progress) -> Ending | None:
-        """Work until the turn has an ending, or (None) until this run's history is long enough."""
-        while self._controls.shutting_down or not workflow.info().is_continue_as_new_suggested():
-            self._step = step = Step(progress, self._controls)
-            reply = await step.ask_model()
-            results = await step.run_tools(reply.calls) if reply else []
-            await self._controls.honour_shutdown()
-            if ending := rules.judge(progress, reply, results):
-                return ending
-            if progress.unknown_outcomes >= rules.MAX_UNKNOWN_OUTCOMES:
-                await self._controls.pause(Pause(reason="unknown_outcome", error=rules.TOO_MANY_UNKNOWN))
-                progress.unknown_outcomes = 0
-        return None
+    async def _ask_model(self, state: TurnState) -> None:
+        display.show(state, "running", "compacting" if state.draft else "asking the model")
+        try:
+            state.take(await effects.call_model(state.ask()))
+        except FailureError as error:
+            self._fail(error)
+
+    async def _run_tool(self, state: TurnState, order: ToolOrder) -> None:
+        display.show(state, "running", display.label(order.call))
+        try:
+            outcome = await effects.run_tool(order)
+            if isinstance(outcome, OpenWait) and outcome.kind == "child":
+                await effects.start_child(order.call)
+            state.record(order.call, outcome)
+            if isinstance(outcome, OpenWait) and outcome.kind == "child" and state.shutting_down:
+                await effects.tell_children([outcome], "shutdown")
+        except FailureError as error:
+            self._fail(error)
+
+    async def _wait(self, state: TurnState) -> None:
+        """Tell the store what the turn waits for. If that settles nothing, sleep until a signal or a deadline."""
+        heard, timeout = self._signals, None
+        try:
+            standing = await effects.report(state.report(workflow.time()))
+            state.hear(standing, workflow.time())
+            if standing.answers or standing.has_slot:
+                return
+        except FailureError as error:
+            self._fail(error)
+            timeout = REPORT_AGAIN
+        display.show_waits(state)
+        with suppress(TimeoutError):
+            await workflow.wait_condition(
+                lambda: self._signals > heard or state.ending is not None,
+                timeout=timeout or state.waits.seconds_left(workflow.time()),
+                timeout_summary="the wait's deadline",
+            )
+
+    @workflow.init
+    def __init__(self, input: TurnInput, state: TurnState | None = None) -> None:
+        self._state = state or TurnState()
+        self._has_begun = state is not None
+        self._signals = 0
+        self._stopping = self._cancelled = self._ended = False
 
     @workflow.run
-    async def run(self, input: TurnInput) -> Outcome:
+    async def run(self, input: TurnInput, state: TurnState | None = None) -> Outcome:
+        """`state` is for continue-as-new alone."""
+        if not workflow.patched(FORMAT_2):
+            raise RuntimeError("An earlier perdure began this workflow. The sweep is about to take it over.")
+        state = self._state
         try:
-            self._progress = progress = await self._see_through(self._begin(input))
-            ending = await self._work(progress)
-        except FailureError as error:
-            ending = Ending(reason="failed", error=effects.reason(error))
-        if ending is None:
-            workflow.continue_as_new(input.model_copy(update={"progress": self._progress}))
-        return await self._end(ending)
+            input = TurnInput.model_validate(input)
+            if not self._has_begun:
+                await self._begin(input)
+        except ValidationError as error:
+            raise ApplicationError(explain(error), type="InvalidRequest", non_retryable=True) from None
+        await self._work(state)
+        if state.ending is None:
+            workflow.continue_as_new(args=[TurnInput.preview(input), state])
+        return await self._end(state.ending)
 
     @workflow.signal
     def stop(self) -> None:
         """End the turn now, and keep its work."""
-        self._controls.stopping = True
+        self._stopping = True
 
     @workflow.signal
-    def shutdown(self) -> None:
+    async def shutdown(self) -> None:
         """Start nothing new, and pause once what is running has finished."""
-        self._controls.shutting_down = True
-        self._controls.for_children.append(("shutdown", []))
+        self._state.shutting_down = True
+        await self._pass_on("shutdown")
 
     @workflow.signal
-    def resume(self) -> None:
+    async def resume(self, how: Resume = Resume()) -> None:  # noqa: B008
         """Go on after any pause."""
-        self._controls.shutting_down = False
-        self._controls.resumes += 1
-        self._controls.for_children.append(("resume", []))
+        self._state.resume(how.model)
+        await self._pass_on("resume", how)
 
     @workflow.signal
-    def approve(self, answer: ApproveSignal = ApproveSignal()) -> None:  # noqa: B008
+    async def approve(self, answer: ApproveSignal = ApproveSignal()) -> None:  # noqa: B008
         """Answer an approval."""
         # With no id and no question, the answer is dropped: it must not approve a call that nobody has seen.
-        if key := answer.id or self._controls.asking:
-            self._controls.answers.setdefault(key, answer)
+        if key := answer.id or next((wait.key for wait in self._state.waits.of("approval")), None):
+            self.settle(Resolution(key=key, **answer.model_dump(exclude={"id"})))
         if answer.id:
-            self._controls.for_children.append(("approve", [answer]))
+            await self._pass_on("approve", answer)
 
     @workflow.signal
     async def steer(self, message: Steer | str) -> None:
         """Give the model a message at its next step."""
-        await workflow.wait_condition(lambda: self._progress is not None)
-        assert self._progress is not None
+        await workflow.wait_condition(lambda: self._has_begun)
         # Numbered, so that a reset which applies this signal again does not deliver it again.
-        self._progress.steers += 1
+        self._state.steer_signals += 1
         text = message if isinstance(message, str) else message.message
-        with suppress(FailureError):  # a blank or oversized message; the history shows why
-            await effects.steer(Steer(message=text, id=str(self._progress.steers)))
-        self._controls.woken = True
+        with suppress(FailureError):  # blank, too long or one too many; the history shows which
+            if steering := await effects.receive(Steer(message=text, id=f"signal-{self._state.steer_signals}")):
+                self.deliver(steering)
+
+    @workflow.signal
+    def settle(self, answer: Resolution) -> None:
+        """From perdure: the answer to a wait."""
+        self._state.waits.offer(answer)
+        self.wake()
+
+    @workflow.signal
+    def deliver(self, message: Steering) -> None:
+        """From perdure: a steering message that the store has received."""
+        self._state.steer(message)
+        self.wake()
 
     @workflow.signal
     def wake(self) -> None:
-        """A hint that the store has something for this turn: a slot, or a message."""
-        self._controls.woken = True
+        """From perdure: the turn has been granted a slot."""
+        self._signals += 1
 
     @workflow.query
     def checkpoint(self) -> Checkpoint | None:
         """How far the turn has got; None once it has ended."""
-        if self._controls.ended:
-            return None
-        step = self._step
-        return checkpoint(step.iteration, step.reply, step.results) if step else Checkpoint()
+        return None if self._ended else self._state.step.as_checkpoint()
 
-    async def _begin(self, input: TurnInput) -> Progress:
-        progress = input.progress
-        if progress is None:
-            beginning = await effects.begin(input)
-            progress, self._controls.has_slot = beginning.progress, beginning.has_slot
-        self._controls.display.adopt(progress)
-        return progress
+    @workflow.query
+    def state(self) -> TurnState:
+        """All that the turn knows: also its waits, unseen steering, usage and budgets."""
+        return self._state
 
-    async def _work(self, progress: Progress) -> Ending | None:
-        """Run the loop until it is done, a stop comes or time is up. Nothing waits for the calls in flight."""
-        loop = asyncio.create_task(self._loop(progress))
-        loop.add_done_callback(lambda task: task.cancelled() or task.exception())
+    async def _pass_on(self, signal: str, *args: object) -> None:
+        self.wake()
+        await effects.tell_children(self._state.waits.of("child"), signal, *args)
+
+    def _fail(self, error: FailureError) -> None:
+        if not is_cancelled_exception(error):  # by a stop
+            self._state.fail(effects.failure(error), workflow.time())
+
+    async def _begin(self, input: TurnInput) -> None:
         try:
-            if progress.deadline is None:  # time in the queue is not the turn's own
-                await workflow.wait_condition(lambda: self._controls.stopping or self._controls.has_slot or loop.done())
-            await workflow.wait_condition(
-                lambda: self._controls.stopping or (loop.done() and workflow.all_handlers_finished()),
-                timeout=rules.seconds_left(progress, workflow.time()),
-                timeout_summary="time budget",
-            )
+            self._state.begin(await self._see_through(lambda: effects.begin(input)), workflow.time())
+        except FailureError as error:
+            if getattr(error, "type", None) == "IdInUse":  # the turn of that id is not ours to end
+                raise
+            self._state.ending = Ending(reason="failed", error=effects.failure(error).message)
+        # A run of format 1 numbered its signals on from the run before it.
+        self._state.steer_signals = (getattr(input, "progress", None) or {}).get("steers", 0)
+        self._has_begun = True
+
+    async def _work(self, state: TurnState) -> None:
+        """Run the loop until it is done, a stop comes or time is up. Nothing waits for the calls in flight."""
+        loop = asyncio.create_task(self._loop(state))
+
+        def is_over() -> bool:
+            return self._stopping or (loop.done() and workflow.all_handlers_finished())
+
+        ending = Ending(reason="stopped")
+        try:
+            await workflow.wait_condition(lambda: is_over() or state.deadline is not None)
+            if state.deadline and not is_over():
+                left = max(state.deadline - workflow.time(), 0.001)
+                await workflow.wait_condition(is_over, timeout=left, timeout_summary="time budget")
         except TimeoutError:
-            return rules.out_of_time(progress)
+            self._stopping, ending = True, rules.out_of_time(state.pinned.limits)
         except asyncio.CancelledError:
-            self._controls.stopping = self._cancelled = True
-        finally:
+            self._stopping = self._cancelled = True
+        if self._stopping:
             loop.cancel()
-        if self._controls.stopping:
-            return Ending(reason="stopped")
-        # Signals do not cross to a new run, so one that came after the loop's last look is honoured here.
-        if loop.result() is None and self._controls.shutting_down:
-            return await self._work(progress)
-        return loop.result()
+            state.ending = ending
+        else:
+            loop.result()
 
     async def _end(self, ending: Ending) -> Outcome:
+        state = self._state
+        ending = ending.model_copy(update={"step": state.step if state.start else None})
         try:
-            outcome = await self._see_through(effects.end(ending))
+            outcome = await self._see_through(lambda: effects.end(ending))
         except FailureError:  # the store never accepted this turn, or has deleted it
             raise ApplicationError(ending.error or "The turn was deleted.", non_retryable=True) from None
-        self._controls.ended = True
-        self._controls.display.show(Ending(reason=outcome.end_reason).status, outcome.error or outcome.end_reason)
-        await workflow.wait_condition(lambda: workflow.all_handlers_finished() or self._progress is None)
+        self._ended = True
+        display.show(state, Ending(reason=outcome.end_reason).status, outcome.error or outcome.end_reason)
+        await workflow.wait_condition(workflow.all_handlers_finished)
         if self._cancelled:
             raise asyncio.CancelledError
         if outcome.end_reason == "failed":
             raise ApplicationError(outcome.error or "The turn failed.", outcome, type="TurnFailed", non_retryable=True)
         return outcome
 
-    async def _see_through(self, work: Coroutine[Any, Any, _T]) -> _T:
-        """Finish `work` even if the workflow is cancelled meanwhile, which counts as a stop."""
-        task = asyncio.create_task(work)
+    async def _see_through(self, effect: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
+        """Finish `effect` even if the workflow is cancelled meanwhile, which counts as a stop."""
+        task = asyncio.create_task(self._until_mended(effect))
         while not task.done():
             try:
                 await workflow.wait_condition(task.done)
             except asyncio.CancelledError:
-                self._controls.stopping = self._cancelled = True
+                self._stopping = self._cancelled = True
         return task.result()
+
+    async def _until_mended(self, effect: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
+        """A fault of perdure's own pauses the turn, even as it begins or ends."""
+        state = self._state
+        while True:
+            try:
+                return await effect()
+            except FailureError as error:
+                if (failure := effects.failure(error)).kind != "internal":
+                    raise
+                state.ending = None
+                state.pause("internal", failure.message, workflow.time())
+                while state.waits.of("pause") and not state.ending:
+                    await self._wait(state)
+                if state.ending:  # the store has no such turn to show as paused
+                    raise

@@ -7,11 +7,11 @@ from perdure.store.schema import ReceiptRow
 _start = receipts.start
 
 
-def _start_with_no_memory(tx, turn_id, key, *claim):
-    tx.turn(turn_id)
-    receipt = tx.db.one(ReceiptRow, key)
-    receipt.started_at = receipt.result = None
-    return _start(tx, turn_id, key, *claim)
+def _start_with_no_memory(tx, turn_id, call, *claim):
+    tx.check_live(turn_id)
+    if receipt := tx.db.get(ReceiptRow, call.key):
+        tx.db.delete(receipt)
+    return _start(tx, turn_id, call, *claim)
 
 
 receipts.start = _start_with_no_memory

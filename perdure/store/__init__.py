@@ -1,34 +1,37 @@
-"""The store records what has happened: conversations, turns, receipts and the event log.
+"""The store records what has happened: the transcript, receipts, the event log and the queue.
 
 Each module holds plain functions of a `Transaction`. `Store` runs them: `await store.write(ending.end, turn_id, …)`.
 """
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
+
+from sqlalchemy.orm import Session
 
 from perdure.errors import SettingsError, Unavailable
 from perdure.settings import Settings
-from perdure.store import log
+from perdure.store import inbox, log
 from perdure.store.database import Database
-from perdure.store.feed import NOTIFY, Feed
-from perdure.store.rows import Rows
-from perdure.store.transaction import Salvage, Transaction
+from perdure.store.feed import Feed
+from perdure.store.transaction import Salvage, Signal, Transaction
 from perdure.store.writer import Writer
 from perdure.types.payloads import TurnInput
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+
 logger = logging.getLogger(__name__)
 
 
 class Courier(Protocol):
-    """Tells Temporal what a transaction decided. It may fail in silence: the sweeper repeats what is lost."""
+    """Tells Temporal what a transaction decided. It may fail: the sweep repeats what is lost."""
 
     async def start(self, turn_id: str, task_queue: str, input: TurnInput) -> None: ...
 
-    async def wake(self, turn_id: str) -> None: ...
+    async def deliver(self, turn_id: str, name: str, payload: str | None) -> bool: ...
 
 
 class Store:
@@ -36,7 +39,7 @@ class Store:
         self.database = Database(settings)
         self.courier: Courier | None = None
         self.feed = Feed(self.database, lambda cursors: self.read(log.news, cursors))
-        self.writer = Writer(lambda name, batch: self.insist(log.append_batch, name, batch))
+        self.writer = Writer(lambda name, batch: self.persist(log.append_batch, name, batch))
         self._settings = settings
         self._salvage = salvage
 
@@ -54,34 +57,27 @@ class Store:
 
     async def read(self, fn: Callable[Concatenate[Transaction, _P], _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """Run `fn` on one snapshot."""
-
-        def work() -> _T:
-            with self.database.reader.begin() as connection:
-                return fn(Transaction(Rows(connection), self._settings, self._salvage, locks=False), *args, **kwargs)
-
-        return await self.database.run(work, writes=False)
+        return await self.database.transact(lambda db: fn(self._begin(db, False), *args, **kwargs), writes=False)
 
     async def write(self, fn: Callable[Concatenate[Transaction, _P], _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """Run `fn` in one transaction, then tell readers and workflows what it changed."""
 
-        def work() -> tuple[Transaction, _T]:
-            with self.database.writer.begin() as connection:
-                tx = Transaction(Rows(connection), self._settings, self._salvage, locks=self.database.is_postgres)
-                result = fn(tx, *args, **kwargs)
-                log.flush(tx)
-                tx.db.flush()
-                if tx.appended and self.database.is_postgres:
-                    tx.db.query(NOTIFY, sender=self.feed.name)
+        def work(db: Session) -> tuple[Transaction, _T]:
+            tx = self._begin(db, True)
+            result = fn(tx, *args, **kwargs)
+            log.flush(tx)
+            if tx.appended and tx.is_postgres:
+                tx.run(*self.feed.notification(tx.appended))
             return tx, result
 
-        tx, result = await self.database.run(work, writes=True)
+        tx, result = await self.database.transact(work, writes=True)
         self.feed.publish(tx.appended)
-        if self.courier and (tx.to_start or tx.to_wake):
-            starts = {turn.id: self.courier.start(turn.id, turn.task_queue, input) for turn, input in tx.to_start}
-            await asyncio.gather(*starts.values(), *map(self.courier.wake, tx.to_wake - starts.keys()))
+        if self.courier and (tx.to_start or tx.to_signal):
+            starts = [self.courier.start(turn.id, turn.task_queue, input) for turn, input in tx.to_start]
+            await asyncio.gather(*starts, self._deliver(self.courier, tx.to_signal))
         return result
 
-    async def insist(self, fn: Callable[Concatenate[Transaction, _P], _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
+    async def persist(self, fn: Callable[Concatenate[Transaction, _P], _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """`write`, waiting out an outage. A commit's answer can be lost, so `fn` must be safe to repeat."""
         delay = 0.1
         while True:
@@ -92,3 +88,13 @@ class Store:
                     logger.warning("Waiting for the store. %s", error)
                 await asyncio.sleep(delay)
                 delay = min(delay * 2, 1)
+
+    def _begin(self, db: Session, writes: bool) -> Transaction:
+        is_postgres = self.database.is_postgres
+        return Transaction(db, self._settings, self._salvage, is_postgres, locks=writes and is_postgres)
+
+    async def _deliver(self, courier: Courier, signals: Sequence[Signal]) -> None:
+        arrived = await asyncio.gather(*(courier.deliver(each.turn_id, each.name, each.payload) for each in signals))
+        if sent := [each for each, has_arrived in zip(signals, arrived, strict=True) if has_arrived]:
+            with suppress(Unavailable):  # they are sent again, which does no harm
+                await self.write(inbox.mark_sent, sent)

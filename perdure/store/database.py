@@ -1,21 +1,23 @@
 """Connections to SQLite or PostgreSQL, the threads that use them, and migrations."""
 
 import asyncio
+import os
 import re
+import socket
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import FileLock
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, func, inspect, make_url, select, text
+from sqlalchemy.orm import Session
 
 from perdure.errors import SettingsError, Unavailable
 from perdure.settings import Settings
-from perdure.store.transaction import LINE_LOCK
 from perdure.text import headline, redact
 
 _T = TypeVar("_T")
@@ -23,6 +25,10 @@ _T = TypeVar("_T")
 MIGRATIONS = Path(__file__).parent / "migrations"
 PATIENCE = 5
 """Seconds to wait for a thread, a connection or a lock before the store counts as away."""
+DEADLINE = 15
+"""Seconds after which a transaction on PostgreSQL is given up: a frozen server keeps its connections open."""
+_MIGRATION_LOCK = 0x70657264  # "perd", which format 1 also holds for its writes
+_READ_ONLY = "25006"
 _THREADS = 4
 
 
@@ -36,6 +42,33 @@ class Database:
         self._reading = ThreadPoolExecutor(_THREADS, "perdure-read")
         self._writing = ThreadPoolExecutor(_THREADS if self.is_postgres else 1, "perdure-write")
 
+    async def transact(self, work: Callable[[Session], _T], *, writes: bool) -> _T:
+        """Run `work` in a transaction, in a thread."""
+        engine, in_use = self.writer if writes else self.reader, list[Connection]()
+
+        def attempt(is_last: bool = False) -> _T:
+            with engine.connect() as connection, Session(connection, expire_on_commit=False) as session:
+                in_use[:] = [connection]
+                try:
+                    result = work(session)
+                    session.flush()
+                except exc.DBAPIError as error:
+                    # A pooled connection may have outlived its server. Nothing is committed yet.
+                    if is_last or not error.connection_invalidated or not in_use:
+                        raise
+                else:
+                    session.commit()
+                    return result
+            return attempt(is_last=True)
+
+        try:
+            async with asyncio.timeout(DEADLINE if self.is_postgres else None):
+                return await self.run(attempt, writes=writes)
+        except TimeoutError:
+            if in_use:
+                _hang_up(in_use.pop())
+            raise self._away(f"it has not answered for {DEADLINE} seconds") from None
+
     async def run(self, work: Callable[[], _T], *, writes: bool) -> _T:
         deadline = time.monotonic() + PATIENCE
 
@@ -48,7 +81,7 @@ class Database:
         return await asyncio.get_running_loop().run_in_executor(self._writing if writes else self._reading, guarded)
 
     def migrate(self) -> None:
-        """Bring the schema up to date. A store that is newer than this code is refused before any write."""
+        """Bring the schema up to date. A store that is more than one release ahead is refused before any write."""
         with self._translating():
             if self._is_current():
                 return
@@ -80,12 +113,13 @@ class Database:
             if not inspect(connection).has_table("perdure_version"):
                 return False
             version = connection.scalar(text("SELECT version_num FROM perdure_version"))
-        if version not in known:
+        # Migrations only add, so that the release before can go on running during a deploy.
+        if version not in (*known, next_release := f"{len(known) + 1:04}"):
             raise SettingsError(
                 f"The store is at version {version}, and this perdure knows only up to {known[-1]}. "
                 "Upgrade perdure. The store was not changed."
             )
-        return bool(version == known[-1])
+        return version in (known[-1], next_release)
 
     def _upgrade(self) -> None:
         from alembic import command
@@ -94,7 +128,7 @@ class Database:
         with self.writer.begin() as connection:
             if self.is_postgres:
                 connection.execute(text("SET LOCAL lock_timeout = 0"))
-                connection.execute(select(func.pg_advisory_xact_lock(LINE_LOCK)))
+                connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
             config = Config(attributes={"connection": connection})
             config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
             command.upgrade(config, "head")
@@ -112,12 +146,24 @@ class Database:
             yield
         except (exc.DBAPIError, driver.Error) as error:
             cause = error.orig if isinstance(error, exc.DBAPIError) else error
-            away = isinstance(cause, driver.OperationalError | driver.InterfaceError)
+            away = isinstance(cause, driver.OperationalError | driver.InterfaceError) or _is_read_only(cause)
             if not away and type(cause) is not driver.DatabaseError:  # the bare class is SQLite's for a damaged file
                 raise
-            reason = redact(headline(str(cause), 300), self._secrets)
-            where = self.url.set(query={}).render_as_string(hide_password=True)
-            raise Unavailable(f"Cannot use the store at {where}: {reason}. `perdure doctor` checks it.") from None
+            raise self._away(redact(headline(str(cause), 300), self._secrets)) from None
+
+    def _away(self, reason: str) -> Unavailable:
+        where = self.url.set(query={}).render_as_string(hide_password=True)
+        return Unavailable(f"Cannot use the store at {where}: {reason}. `perdure doctor` checks it.")
+
+
+def _is_read_only(error: BaseException | None) -> bool:
+    return getattr(error, "sqlstate", None) == _READ_ONLY
+
+
+def _hang_up(connection: Connection) -> None:
+    """Free the thread that waits on this connection."""
+    with suppress(Exception), socket.socket(fileno=os.dup(connection.connection.fileno())) as line:
+        line.shutdown(socket.SHUT_RDWR)
 
 
 def _parse(settings: Settings) -> URL:
@@ -132,7 +178,7 @@ def _parse(settings: Settings) -> URL:
 
 
 def _sqlite(url: URL, *, writes: bool) -> Engine:
-    engine = create_engine(url, paramstyle="named", connect_args={"timeout": PATIENCE}, hide_parameters=True)
+    engine = create_engine(url, connect_args={"timeout": PATIENCE}, hide_parameters=True)
 
     @event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: Any) -> None:
@@ -148,16 +194,21 @@ def _sqlite(url: URL, *, writes: bool) -> Engine:
 
 
 def _postgres(url: URL, *, writes: bool) -> Engine:
-    # A process that freezes in a transaction must not keep the line's lock.
+    # A process that freezes in a transaction must not keep its conversation's lock.
     options = f"-c lock_timeout={PATIENCE}s -c idle_in_transaction_session_timeout=30s {url.query.get('options', '')}"
     try:
-        return create_engine(
+        engine = create_engine(
             url,
             isolation_level="READ COMMITTED" if writes else "REPEATABLE READ",
             pool_size=_THREADS,
-            pool_pre_ping=True,
             hide_parameters=True,
             connect_args={"connect_timeout": PATIENCE, "tcp_user_timeout": 15_000, "options": options},
         )
     except ImportError:
         raise SettingsError("PostgreSQL needs a driver: install perdure with its `postgres` extra.") from None
+
+    @event.listens_for(engine, "handle_error")
+    def reconnect_after_a_failover(context: Any) -> None:
+        context.is_disconnect = context.is_disconnect or _is_read_only(context.original_exception)
+
+    return engine

@@ -1,69 +1,39 @@
 """`delegate`: a child turn with a conversation of its own, which runs in its parent's slot."""
 
-import json
-
-from perdure.store import admission, line, receipts, requests
-from perdure.store.schema import ReceiptRow, TurnRow
+from perdure.store import admission, conversations, queue, receipts, requests, waits
+from perdure.store.schema import TurnRow
 from perdure.store.transaction import Transaction
 from perdure.text import cut
-from perdure.types.messages import ToolResult
-from perdure.types.payloads import CallResult, Child, TurnInput
+from perdure.types.payloads import Plan, ToolOrder
+from perdure.types.steps import CallResult
 from perdure.types.turns import new_id
+from perdure.types.waits import Resolution, child_id
 
 
-def delegate(tx: Transaction, turn_id: str, key: str) -> CallResult | Child:
-    """The call's result if it has one. Otherwise the child that will give it one, accepted on the first asking."""
-    tx.lock_line()
-    parent, receipt = tx.live_turn(turn_id), tx.db.one(ReceiptRow, key)
-    if result := receipts.decided(tx, parent, receipt):
-        return result
-    task = json.loads(receipt.arguments)["task"]
-    child_id = child_of(key)
-    if receipt.started_at is None:
-        if parent.children >= tx.settings.max_children:
-            refusal = f"A turn may delegate at most {tx.settings.max_children} tasks. Do the rest yourself."
-            return receipts.record(tx, parent, receipt, ToolResult(content=refusal, outcome="error"))
-        _accept(tx, parent, child_id, task)
-        receipts.mark_started(tx, parent, receipt, turnId=child_id)
-    return Child(id=child_id, input=TurnInput.preview(requests.body(tx, child_id)))
+def accept(tx: Transaction, parent: TurnRow, plan: Plan, order: ToolOrder, task: str) -> None:
+    depth = plan.depth + 1
+    tools = [name for name in plan.tools if name != "delegate" or depth < tx.settings.max_depth]
+    plan = plan.model_copy(update={"tools": tools, "depth": depth, "model": order.model, "limits": order.limits})
+    own = {"message": task, "turn_id": child_id(order.call.key), "conversation_id": new_id(), "source": "tool"}
+    request = requests.row(tx, parent.id).body.model_copy(update=own | {"conversation_key": None})
+    route, root_id = admission.Route(parent.namespace_id, parent.task_queue), parent.root_id or parent.id
+    parent.children += 1
+    child = admission.add(tx, route, request, plan, parent_id=parent.id, root_id=root_id)
+    if conversation := conversations.find(tx, child.conversation_id):
+        conversation.parent_id = parent.conversation_id
+    queue.want_slot(tx, child, True, awake=True)
 
 
-def report(tx: Transaction, child: TurnRow) -> None:
+def report(tx: Transaction, child: TurnRow, parent: TurnRow) -> None:
     """Give the parent an ended child's answer and usage."""
-    parent, receipt = tx.turn(child.parent_id or ""), tx.db.one(ReceiptRow, child.id.removeprefix(child_of("")))
-    parent.spend(child.usage)
     if child.end_reason == "completed":
-        result = ToolResult(
-            content=cut(child.answer or "", 30_000, f"Conversation {child.conversation_id} has it all.")
-        )
+        answer = cut(child.answer or "", 30_000, f"Conversation {child.conversation_id} has it all.")
+        result = CallResult(content=answer, usage=child.usage)
     else:
         told = f"The delegated task was interrupted: it ended as {child.end_reason}. {child.error or ''}".strip()
-        result = ToolResult(content=told, outcome="interrupted" if child.end_reason == "stopped" else "error")
-    receipts.record(tx, parent, receipt, result)
-
-
-def child_of(key: str) -> str:
-    return f"delegate-{key}"
-
-
-def _accept(tx: Transaction, parent: TurnRow, child_id: str, task: str) -> None:
-    plan = requests.plan(tx, parent.id)
-    depth, ancestor = 1, parent
-    while ancestor.parent_id:
-        depth, ancestor = depth + 1, tx.turn(ancestor.parent_id)
-    tools = [name for name in plan.tools if name != "delegate" or depth < tx.settings.max_depth]
-    tokens_left = max(plan.limits.max_tokens - parent.usage.total, 1) if plan.limits.max_tokens else 0
-    plan = plan.model_copy(
-        update={"tools": tools, "limits": plan.limits.model_copy(update={"max_tokens": tokens_left})}
-    )
-    own = {
-        "message": task,
-        "turn_id": child_id,
-        "conversation_id": new_id(),
-        "conversation_key": None,
-        "source": "tool",
-    }
-    request = requests.body(tx, parent.id).model_copy(update=own)
-    parent.children += 1
-    admission.add(tx, admission.Route(parent.namespace_id, parent.task_queue), request, plan, parent=parent)
-    line.review(tx, tx.root(parent))
+        result = CallResult(
+            content=told, outcome="interrupted" if child.end_reason == "stopped" else "error", usage=child.usage
+        )
+    call = next(call for call in receipts.catch_up(tx, parent).calls if child_id(call.key) == child.id)
+    parent.usage += child.usage
+    waits.answer(tx, parent, Resolution(key=call.key, result=receipts.record(tx, parent.id, call, result)))

@@ -6,15 +6,17 @@ from typing import NamedTuple
 from sqlalchemy import delete, select
 
 from perdure.errors import Conflict
-from perdure.store import conversations, line, transcript
+from perdure.store import conversations, log, receipts, transcript
 from perdure.store.schema import (
+    AskRow,
+    BlobRow,
     ConversationRow,
     EventRow,
+    InboxRow,
     LabelRow,
+    QueueRow,
     ReceiptRow,
     RequestRow,
-    SteerRow,
-    StepRow,
     TurnRow,
 )
 from perdure.store.transaction import Transaction
@@ -31,46 +33,48 @@ class Traces(NamedTuple):
 
 def traces(tx: Transaction, conversation_id: str) -> Traces:
     ids = [turn.id for turn in _turns(tx, conversation_id)]
-    return Traces(
-        ids, [key for id in ids for key in tx.db.column(select(ReceiptRow.key).where(ReceiptRow.turn_id == id))]
-    )
+    keys = select(ReceiptRow.key)
+    return Traces(ids, [key for id in ids for key in tx.db.scalars(keys.where(ReceiptRow.turn_id == id))])
 
 
 def delete_conversation(tx: Transaction, conversation_id: str) -> None:
     """Delete it with its turns and what they delegated, less the messages that a fork shares."""
-    tx.lock_line()
     turns = _turns(tx, conversation_id)
-    families = {conversations.row(tx, conversation_id).family, *(turn.family for turn in turns)}
+    trees = {conversations.row(tx, conversation_id).tree, *(turn.tree for turn in turns)}
     for id in {conversation_id, *(turn.conversation_id for turn in turns)}:
-        tx.db.execute(delete(ConversationRow).where(ConversationRow.id == id))
+        tx.run(delete(ConversationRow).where(ConversationRow.id == id))
     for turn in turns:
-        for table in (EventRow, ReceiptRow, RequestRow, SteerRow, StepRow):
-            tx.db.execute(delete(table).where(table.turn_id == turn.id))
-        tx.db.execute(delete(LabelRow).where(LabelRow.number == turn.number))
-        tx.db.execute(delete(TurnRow).where(TurnRow.id == turn.id))
-    for family in families:
-        _collect(tx, family)
+        _drop_working_records(tx, turn)
+        for column in (EventRow.turn_id, RequestRow.turn_id, TurnRow.id):
+            tx.run(delete(column.class_).where(column == turn.id))
+        tx.run(delete(LabelRow).where(LabelRow.number == turn.number))
+    for tree in sorted(trees):
+        _collect(tx, tree)
 
 
 def prune(tx: Transaction, limit: int) -> int:
     """Cut the logs of up to `limit` old turns down to their answer and ending, and drop their receipts."""
-    tx.lock_line()
     old = select(TurnRow).where(TurnRow.prunable_since < time.time() - tx.settings.event_retention).limit(limit)
-    turns = tx.db.all(TurnRow, old)
+    turns = tx.db.scalars(old.with_for_update(skip_locked=True)).all()
     for turn in turns:
-        turn.prunable_since = None
-        middle = EventRow.id.between(2, turn.ending_from - 1)
-        tx.db.execute(delete(EventRow).where(EventRow.turn_id == turn.id, middle))
-        for table in (ReceiptRow, SteerRow, StepRow):
-            tx.db.execute(delete(table).where(table.turn_id == turn.id))
+        turn.prunable_since = turn.waits = None
+        opening = "stream_draining" if turn.answer is None else "final_response"
+        ending_from = next(event.id for event in log.newest(tx, turn.id, 5) if event.kind == opening)
+        tx.run(delete(EventRow).where(EventRow.turn_id == turn.id, EventRow.id.between(2, ending_from - 1)))
+        _drop_working_records(tx, turn)
         if turn.answer:
             # The answer's own frames took at least these three ids.
             frames = Frames(digest(turn.id)[:24])
-            for id, event in enumerate([*frames.text(turn.answer), *frames.close()], turn.ending_from - 3):
+            for id, event in enumerate([*frames.text(turn.answer), *frames.close()], ending_from - 3):
                 tx.db.add(EventRow(turn_id=turn.id, id=id, body=event.to_json()))
         if turn.ephemeral:
-            _collect(tx, turn.family)
+            _collect(tx, turn.tree)
     return len(turns)
+
+
+def _drop_working_records(tx: Transaction, turn: TurnRow) -> None:
+    for column in (AskRow.turn_id, ReceiptRow.turn_id, InboxRow.turn_id, BlobRow.owner):
+        tx.run(delete(column.class_).where(column == turn.id))
 
 
 def _turns(tx: Transaction, conversation_id: str) -> list[TurnRow]:
@@ -78,23 +82,22 @@ def _turns(tx: Transaction, conversation_id: str) -> list[TurnRow]:
     found: dict[str, TurnRow] = {}
     ids = [conversation_id]
     for id in ids:
-        for turn in tx.db.all(TurnRow, select(TurnRow).where(TurnRow.conversation_id == id)):
+        tx.lock_conversation(id)
+        for turn in tx.db.scalars(select(TurnRow).where(TurnRow.conversation_id == id)).all():
             if turn.end_reason is None:
                 raise Conflict(f"Turn {turn.id!r} is still {turn.status}. Stop it first: perdure turns stop")
             found[turn.id] = turn
             if turn.children:
-                delegated = select(TurnRow.conversation_id).where(
-                    TurnRow.root_id == (turn.root_id or turn.id), TurnRow.parent_id == turn.id
-                )
-                ids += tx.db.column(delegated)
+                below = (TurnRow.root_id == (turn.root_id or turn.id), TurnRow.parent_id == turn.id)
+                ids += tx.db.scalars(select(TurnRow.conversation_id).where(*below))
     return list(found.values())
 
 
-def _collect(tx: Transaction, family: str) -> None:
-    saved = select(ConversationRow.head).where(ConversationRow.family == family)
-    in_use = (
-        select(StepRow.head)
-        .join(TurnRow, (TurnRow.id == StepRow.turn_id) & (TurnRow.iteration == StepRow.iteration))
-        .where(TurnRow.place.in_(line.LIVE), TurnRow.family == family)
-    )
-    transcript.collect(tx, family, [*tx.db.column(saved), *tx.db.column(in_use)])
+def _collect(tx: Transaction, tree: str) -> None:
+    """The tree's conversations and live turns are locked first, so that none adds a message meanwhile."""
+    saved = select(ConversationRow.id, ConversationRow.head).where(ConversationRow.tree == tree)
+    for id in sorted(tx.db.scalars(saved)):
+        tx.lock_conversation(id)
+    live = select(TurnRow.id).join(QueueRow, QueueRow.turn_id == TurnRow.id).where(TurnRow.tree == tree)
+    in_use = [receipts.catch_up(tx, tx.turn(id)).head for id in tx.db.scalars(live).all()]
+    transcript.collect(tx, tree, [*(head for _, head in tx.db.execute(saved)), *in_use])

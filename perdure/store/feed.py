@@ -1,26 +1,29 @@
 """Follows turns' logs. One watcher serves every reader in the process, so readers cost the store next to nothing."""
 
 import asyncio
+import logging
 import secrets
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import Executable, bindparam, func, select
 
 from perdure.errors import NotFound, Unavailable
 from perdure.store.database import PATIENCE, Database
 from perdure.store.log import PAGE, News
-from perdure.store.rows import Prepared
 from perdure.types.events import Event
 
 CHANNEL = "perdure"
-NOTIFY = Prepared(select(func.pg_notify(CHANNEL, bindparam("sender"))))
+_NOTIFY = select(func.pg_notify(CHANNEL, bindparam("payload")))
+_NOTIFY_BYTES = 7_900
 POLL = 0.04
 """The fewest seconds between looks at what other processes wrote. A look also needs a sign that one did."""
 RECHECK = 1.0
 """The most seconds between looks, because a sign can be missed."""
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -59,6 +62,8 @@ class Feed:
         self._watches: dict[str, _Watch] = {}
         self._watching = asyncio.Event()
         self._notified = asyncio.Event()
+        self._suspects: set[str] | None = set()
+        """The turns that the next look is for. None is all of them."""
         self._tasks: list[asyncio.Task[None]] = []
 
     async def follow(self, turn_id: str, after: int) -> AsyncGenerator[Event]:
@@ -84,11 +89,16 @@ class Feed:
     async def sealed(self, turn_id: str) -> None:
         """Return once the turn has ended. Most calls are over before the first look is due, and so need none."""
         with self._watch(turn_id, readers=0) as watch:
-            first_look = asyncio.get_running_loop().call_later(POLL, self._notified.set)
+            first_look = asyncio.get_running_loop().call_later(POLL, self._look_at, [turn_id])
             try:
                 await watch.sealed.wait()
             finally:
                 first_look.cancel()
+
+    def notification(self, turn_ids: Collection[str]) -> tuple[Executable, dict[str, str]]:
+        """Tells the other processes on PostgreSQL which turns have news. No id holds a slash."""
+        payload = "/".join([self.name, *turn_ids])
+        return _NOTIFY, {"payload": payload if len(payload.encode()) <= _NOTIFY_BYTES else self.name}
 
     def publish(self, appended: Mapping[str, list[Event]]) -> None:
         for turn_id, events in appended.items():
@@ -128,42 +138,66 @@ class Feed:
             except Unavailable:
                 await asyncio.sleep(RECHECK)
 
+    def _look_at(self, turn_ids: Collection[str] | None) -> None:
+        if turn_ids is None or self._suspects is None:
+            self._suspects = None
+        else:
+            self._suspects.update(id for id in turn_ids if id in self._watches)
+        if self._suspects != set():
+            self._notified.set()
+
     async def _poll(self) -> None:
-        while True:
-            await self._watching.wait()
+        loop, looked_at_all = asyncio.get_running_loop(), 0.0
+        while await self._watching.wait():
             with suppress(TimeoutError):
                 async with asyncio.timeout(RECHECK):
                     await self._notified.wait()
             self._notified.clear()
-            watches = dict(self._watches)
-            with suppress(Unavailable):
-                found = await self._news(
-                    {id: each.last_event if each.readers else None for id, each in watches.items()}
-                )
-                for turn_id, watch in watches.items():
-                    news = found.get(turn_id) or News([], watch.last_event + 1, sealed=True)  # deleted
-                    watch.learn(news)
-                    if len(news.events) == PAGE:
-                        self._notified.set()
+            suspects, self._suspects = self._suspects, set()
+            if suspects is None or loop.time() - looked_at_all >= RECHECK:
+                suspects, looked_at_all = set(self._watches), loop.time()
+            await self._look({id: self._watches[id] for id in suspects if id in self._watches})
             await asyncio.sleep(POLL)
+
+    async def _look(self, watches: dict[str, _Watch]) -> None:
+        try:
+            found = await self._news({id: each.last_event if each.readers else None for id, each in watches.items()})
+        except Unavailable:
+            return
+        except Exception:
+            # One log that cannot be read must not keep the others from their readers.
+            for id, watch in watches.items() if len(watches) > 1 else ():
+                await self._look({id: watch})
+            if len(watches) == 1:
+                logger.exception("The log of turn %s cannot be read, and is tried again.", *watches)
+            return
+        for turn_id, watch in watches.items():
+            news = found.get(turn_id) or News([], watch.last_event + 1, sealed=True)  # deleted
+            watch.learn(news)
+            if len(news.events) == PAGE:
+                self._look_at([turn_id])
 
     async def _notice_commits(self) -> None:
         known = None
         while await self._watching.wait():
             with suppress(Unavailable):
                 if known != (known := await self._database.data_version()):
-                    self._notified.set()
+                    self._look_at(None)
             await asyncio.sleep(POLL)
 
     async def _listen(self) -> None:
         import psycopg
 
-        url = self._database.url.set(drivername="postgresql").render_as_string(hide_password=False)
+        _, options = self._database.writer.dialect.create_connect_args(self._database.url)
         while True:
             with suppress(psycopg.Error):
-                async with await psycopg.AsyncConnection.connect(url, autocommit=True, connect_timeout=PATIENCE) as db:
+                connecting = psycopg.AsyncConnection.connect(
+                    **{"connect_timeout": PATIENCE, **options}, autocommit=True
+                )
+                async with await connecting as db:
                     await db.execute(f"LISTEN {CHANNEL}")
                     async for notification in db.notifies():
-                        if notification.payload != self.name:
-                            self._notified.set()
+                        sender, *turn_ids = notification.payload.split("/")
+                        if sender != self.name:
+                            self._look_at(turn_ids or None)
             await asyncio.sleep(RECHECK)

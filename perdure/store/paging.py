@@ -11,16 +11,12 @@ from perdure.store.schema import ConversationRow, TurnRow
 from perdure.store.transaction import Transaction
 
 _Row = TypeVar("_Row", ConversationRow, TurnRow)
+
 MAX_LIMIT = 500
 
 
 def fetch(
-    tx: Transaction,
-    kind: type[_Row],
-    query: Select[_Row],
-    number: InstrumentedAttribute[int],
-    limit: int,
-    after: str | None,
+    tx: Transaction, query: Select[_Row], number: InstrumentedAttribute[int], limit: int, after: str | None
 ) -> tuple[list[_Row], str | None]:
     if not 1 <= limit <= MAX_LIMIT:
         raise InvalidRequest(f"limit: must be from 1 to {MAX_LIMIT}.")
@@ -28,5 +24,5 @@ def fetch(
         if not re.fullmatch("[0-9]{1,18}", after):
             raise InvalidRequest("after: must be the `next` of an earlier page.")
         query = query.where(number < int(after))
-    rows = tx.db.all(kind, query.order_by(number.desc()).limit(limit + 1))
+    rows = list(tx.db.scalars(query.order_by(number.desc()).limit(limit + 1)))
     return rows[:limit], str(rows[limit - 1].number) if len(rows) > limit else None

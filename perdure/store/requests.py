@@ -3,25 +3,19 @@
 import json
 
 from pydantic import JsonValue
-from sqlalchemy import bindparam, select
 
-from perdure.store.rows import Prepared
+from perdure.store import blobs, conversations
 from perdure.store.schema import ConversationRow, LabelRow, RequestRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.text import digest
-from perdure.types.payloads import Plan
+from perdure.types.payloads import Plan, Start
 from perdure.types.turns import TurnRequest
 
-# These leave out the row's body, which can be a megabyte.
-_PLAN = Prepared(select(RequestRow.plan).where(RequestRow.turn_id == bindparam("turn")))
-_METADATA = Prepared(select(RequestRow.caller_metadata).where(RequestRow.turn_id == bindparam("turn")))
 
-
-def add(tx: Transaction, turn: TurnRow, request: TurnRequest, fingerprint: str) -> None:
-    metadata = json.dumps(request.metadata)
-    tx.db.add(RequestRow(turn_id=turn.id, digest=fingerprint, caller_metadata=metadata, body=request.model_dump_json()))
-    for entry in request.metadata.items():
-        tx.db.add(LabelRow(label=label(*entry), number=turn.number))
+def add(tx: Transaction, turn: TurnRow, request: TurnRequest, fingerprint: str) -> RequestRow:
+    row = RequestRow(turn_id=turn.id, digest=fingerprint, caller_metadata=request.metadata, body=request)
+    tx.db.add_all([row, *(LabelRow(label=label(*entry), number=turn.number) for entry in request.metadata.items())])
+    return row
 
 
 def label(key: str, value: JsonValue) -> str:
@@ -29,42 +23,37 @@ def label(key: str, value: JsonValue) -> str:
     return digest(ascii(key), ascii(value if isinstance(value, str) else json.dumps(value)))
 
 
-def body(tx: Transaction, turn_id: str) -> TurnRequest:
-    return TurnRequest.model_validate_json(tx.db.one(RequestRow, turn_id).body)
+def row(tx: Transaction, turn_id: str) -> RequestRow:
+    return tx.db.get_one(RequestRow, tx.turn(turn_id).id)
 
 
-def plan(tx: Transaction, turn_id: str) -> Plan:
-    return Plan.model_validate_json(tx.db.value(_PLAN, turn=turn_id))
-
-
-def metadata_of(tx: Transaction, turn_id: str) -> dict[str, JsonValue]:
-    return dict(json.loads(tx.db.value(_METADATA, turn=turn_id)))
-
-
-def is_pinned(tx: Transaction, turn_id: str) -> bool:
-    return tx.db.value(_PLAN, turn=turn_id) is not None
-
-
-def model(tx: Transaction, turn_id: str) -> str | None:
-    turn = tx.turn(turn_id)
-    return (plan if is_pinned(tx, turn.id) else body)(tx, turn.id).model
-
-
-def pin(tx: Transaction, turn: TurnRow, plan: Plan) -> None:
+def pin(tx: Transaction, turn: TurnRow, request: RequestRow, plan: Plan) -> None:
     """A conversation keeps the workspace of its first turn."""
     conversation = tx.db.get(ConversationRow, turn.conversation_id)
     if conversation and conversation.workspace:
         plan = plan.model_copy(update={"workspace": conversation.workspace})
     elif conversation and not turn.ephemeral:
         conversation.workspace = plan.workspace
-    tx.db.one(RequestRow, turn.id).plan = plan.model_dump_json()
+    request.plan = plan
+
+
+def start(tx: Transaction, turn: TurnRow) -> Start | None:
+    plan = row(tx, turn.id).plan
+    if plan is None or turn.first_step is None:
+        return None
+    conversation = None if turn.ephemeral else tx.db.get(ConversationRow, turn.conversation_id)
+    scope = conversations.cache_scope(conversation) if conversation else turn.conversation_id
+    where = {"conversation_id": turn.conversation_id, "tree": turn.tree, "cache_scope": scope, "task": turn.task}
+    hash = blobs.put(tx, turn.id, plan.model_copy(update=where).model_dump_json().encode())
+    return Start(
+        plan=hash, model=plan.model, limits=plan.limits, only_compacts=turn.only_compacts, step=turn.first_step
+    )
 
 
 def change_model(tx: Transaction, turn_id: str, model: str) -> None:
-    tx.lock_line()
+    """For whoever asks about the turn, and for the turns that follow from it. Its workflow is told by a signal."""
     turn = tx.live_turn(turn_id)
     for member in (turn, *tx.descendants(turn)):
-        row = tx.db.one(RequestRow, member.id)
-        row.body = body(tx, member.id).model_copy(update={"model": model}).model_dump_json()
-        if row.plan:
-            pin(tx, member, plan(tx, member.id).model_copy(update={"model": model}))
+        request = row(tx, member.id)
+        request.body = request.body.model_copy(update={"model": model})
+        request.plan = request.plan and request.plan.model_copy(update={"model": model})

@@ -1,37 +1,57 @@
-"""The tables. A change here needs a migration; a test compares the two.
-
-JSON is kept as text, because PostgreSQL's jsonb reorders keys. Times are seconds since the epoch.
-"""
+"""The tables. A change here needs a migration; a test compares the two. Times are seconds since the epoch."""
 
 import time
 from typing import Any, ClassVar, Literal
 
-from sqlalchemy import BigInteger, Double, Index, Text
-from sqlalchemy.orm import DeclarativeBase, Mapped, MappedAsDataclass, mapped_column
+from pydantic import JsonValue, TypeAdapter
+from sqlalchemy import BigInteger, Dialect, Double, Index, Text, TypeDecorator
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from perdure.types.messages import Usage
-from perdure.types.turns import EndReason, PauseReason, Status
+from perdure.types.payloads import ModelResult, Plan
+from perdure.types.steps import CallResult, Step
+from perdure.types.turns import EndReason, LateResult, PauseReason, Status, TurnRequest
+from perdure.types.waits import OpenWait
 
 Place = Literal["behind", "ready", "returning", "running", "aside", "child"]
 """Where a live turn stands: behind another turn of its conversation, ready or returning for a slot, running in one,
 aside with its conversation but no slot, or a child in the slot of its root."""
 
 
-def _optional() -> Any:
-    return mapped_column(Text, default=None)
+class Json(TypeDecorator[Any]):
+    """A typed value as text, because jsonb reorders keys. Fields that a newer release wrote are passed over."""
+
+    impl = Text
+    cache_ok = True
+
+    def __init__(self, kind: Any) -> None:
+        super().__init__()
+        self.kind, self._adapter = kind, TypeAdapter(kind)
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> str | None:
+        return None if value is None else self._adapter.dump_json(value).decode()
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
+        return None if value is None else self._adapter.validate_json(value, extra="ignore")
 
 
-class Row(MappedAsDataclass, DeclarativeBase, eq=False):
-    type_annotation_map: ClassVar = {str: Text, int: BigInteger, float: Double}
+class Row(DeclarativeBase):
+    type_annotation_map: ClassVar[dict[Any, Any]] = {
+        str: Text,
+        int: BigInteger,
+        float: Double,
+        **dict.fromkeys((Place, Status, EndReason, PauseReason), Text),
+        **{kind: Json(kind) for kind in (Usage, Plan, TurnRequest, Step, ModelResult, CallResult, OpenWait)},
+    }
 
 
-class MessageRow(Row, kw_only=True):
+class MessageRow(Row):
     """One immutable message of the transcript, named by the hash of its parent and its body."""
 
     __tablename__ = "messages"
 
     hash: Mapped[str] = mapped_column(primary_key=True)
-    family: Mapped[str] = mapped_column(index=True)
+    tree: Mapped[str] = mapped_column(index=True)
     """Shared by a conversation and its forks, and by nothing else: deleting looks no further."""
     parent: Mapped[str | None]
     replaces: Mapped[str | None]
@@ -41,120 +61,106 @@ class MessageRow(Row, kw_only=True):
     body: Mapped[str]
 
 
-class ConversationRow(Row, kw_only=True):
+class BlobRow(Row):
+    """What is too large for Temporal's history, named by its hash. It goes with its owner, a turn or a tree."""
+
+    __tablename__ = "blobs"
+
+    hash: Mapped[str] = mapped_column(primary_key=True)
+    owner: Mapped[str] = mapped_column(primary_key=True, index=True)
+    data: Mapped[bytes]
+
+
+class ConversationRow(Row):
     __tablename__ = "conversations"
     __table_args__ = (Index("ix_conversations_source", "source", "number"),)
 
     id: Mapped[str] = mapped_column(primary_key=True)
     number: Mapped[int] = mapped_column(index=True, unique=True)
-    family: Mapped[str] = mapped_column(index=True)
+    tree: Mapped[str] = mapped_column(index=True)
     title: Mapped[str]
     source: Mapped[str]
-    head: Mapped[str | None] = _optional()
+    head: Mapped[str | None]
     revision: Mapped[int] = mapped_column(default=0)
     context_tokens: Mapped[int] = mapped_column(default=0)
-    workspace: Mapped[str | None] = _optional()
-    parent_id: Mapped[str | None] = _optional()
+    workspace: Mapped[str | None]
+    parent_id: Mapped[str | None]
     is_fork: Mapped[bool] = mapped_column(default=False)
-    key_hash: Mapped[str | None] = _optional()
-    lineage: Mapped[str | None] = _optional()
+    key_hash: Mapped[str | None]
+    lineage: Mapped[str | None]
     """The first of the conversations that compaction continued into this one."""
-    continued_in: Mapped[str | None] = _optional()
-    created_at: Mapped[float] = mapped_column(default_factory=time.time)
-    updated_at: Mapped[float] = mapped_column(default_factory=time.time)
+    continued_in: Mapped[str | None]
+    created_at: Mapped[float] = mapped_column(default=time.time)
+    updated_at: Mapped[float] = mapped_column(default=time.time)
 
 
-class TurnRow(Row, kw_only=True):
-    """Written at every append to the log, so what is large and constant is in `RequestRow`."""
-
+class TurnRow(Row):
     __tablename__ = "turns"
     __table_args__ = (
         Index("ix_turns_conversation", "conversation_id", "number"),
-        Index("ix_turns_place", "place", "number"),
         Index("ix_turns_status", "status", "number"),
     )
 
     id: Mapped[str] = mapped_column(primary_key=True)
     number: Mapped[int] = mapped_column(index=True, unique=True)
     conversation_id: Mapped[str]
-    family: Mapped[str]
+    tree: Mapped[str]
     title: Mapped[str]
     namespace_id: Mapped[str]
     task_queue: Mapped[str]
+    execution: Mapped[str | None]
+    """Of the workflow that has begun this turn."""
     ephemeral: Mapped[bool]
-    has_message: Mapped[bool]
+    has_message: Mapped[bool] = mapped_column(default=True)
     only_compacts: Mapped[bool] = mapped_column(default=False)
-    compact_into: Mapped[str | None] = _optional()
+    compact_into: Mapped[str | None]
     retry_of: Mapped[str | None]
     parent_id: Mapped[str | None]
     root_id: Mapped[str | None] = mapped_column(index=True)
     children: Mapped[int] = mapped_column(default=0)
-    followed_by: Mapped[str | None] = _optional()
+    follows: Mapped[str | None]
+    """The turn that its message was meant to steer."""
+    followed_by: Mapped[str | None]
+    first_step: Mapped[Step | None]
+    """With `base_revision` and `task`: the conversation as the turn found it, and the message that it added."""
+    base_revision: Mapped[int | None]
+    task: Mapped[str | None]
+    last_batch: Mapped[str | None]
 
-    place: Mapped[Place | None] = mapped_column(Text)
-    idle: Mapped[bool] = mapped_column(default=False)
-    """Paused, asleep or waiting for an approval: it needs no slot."""
-    status: Mapped[Status] = mapped_column(Text, default="queued")
-    pause_reason: Mapped[PauseReason | None] = _optional()
-    pauses: Mapped[int] = mapped_column(default=0)
-    end_reason: Mapped[EndReason | None] = _optional()
+    end_reason: Mapped[EndReason | None]
     """The seal: once it is set, nothing is appended and no tool starts."""
+    saved_revision: Mapped[int | None]
+    prunable_since: Mapped[float | None] = mapped_column(index=True)
 
-    base_revision: Mapped[int | None] = mapped_column(default=None)
-    saved_revision: Mapped[int | None] = mapped_column(default=None)
-    task: Mapped[str | None] = _optional()
-    """The hash of the message that set the task."""
-    iteration: Mapped[int] = mapped_column(default=0)
-    has_steers: Mapped[bool] = mapped_column(default=False)
-    """Whether any steering message is still unseen."""
-
-    last_event: Mapped[int] = mapped_column(default=0)
-    attempt: Mapped[str | None] = _optional()
-    """The message id of the one attempt at a model call that may append to the log."""
-    attempt_from: Mapped[int] = mapped_column(default=0)
-    last_batch: Mapped[str | None] = _optional()
-    ending_from: Mapped[int] = mapped_column(default=0)
-
-    prompt_tokens: Mapped[int] = mapped_column(default=0)
-    cached_tokens: Mapped[int] = mapped_column(default=0)
-    completion_tokens: Mapped[int] = mapped_column(default=0)
-    context_tokens: Mapped[int] = mapped_column(default=0)
-
-    created_at: Mapped[float] = mapped_column(default_factory=time.time)
-    started_at: Mapped[float | None] = mapped_column(default=None)
-    ended_at: Mapped[float | None] = mapped_column(default=None)
-    next_retry_at: Mapped[float | None] = mapped_column(default=None)
-    check_at: Mapped[float | None] = mapped_column(default=None, index=True)
-    """When the sweeper should next ask Temporal about this live turn."""
-    prunable_since: Mapped[float | None] = mapped_column(default=None, index=True)
-    error: Mapped[str | None] = _optional()
-    answer: Mapped[str | None] = _optional()
-
-    @property
-    def usage(self) -> Usage:
-        return Usage(
-            prompt_tokens=self.prompt_tokens,
-            cached_tokens=self.cached_tokens,
-            completion_tokens=self.completion_tokens,
-        )
-
-    def spend(self, usage: Usage) -> None:
-        self.prompt_tokens += usage.prompt_tokens
-        self.cached_tokens += usage.cached_tokens
-        self.completion_tokens += usage.completion_tokens
+    # A projection of the workflow's state, for lists. Nothing decides from it.
+    status: Mapped[Status] = mapped_column(default="queued")
+    pause_reason: Mapped[PauseReason | None]
+    waits: Mapped[list[OpenWait] | None] = mapped_column(Json(list[OpenWait]))
+    usage: Mapped[Usage] = mapped_column(default=Usage())
+    late_results: Mapped[list[LateResult] | None] = mapped_column(Json(list[LateResult]))
+    created_at: Mapped[float] = mapped_column(default=time.time)
+    started_at: Mapped[float | None]
+    ended_at: Mapped[float | None]
+    next_retry_at: Mapped[float | None]
+    error: Mapped[str | None]
+    answer: Mapped[str | None]
 
 
-class RequestRow(Row, kw_only=True):
+class RequestRow(Row):
+    """What is large and constant about a turn."""
+
     __tablename__ = "requests"
 
     turn_id: Mapped[str] = mapped_column(primary_key=True)
     digest: Mapped[str]
-    caller_metadata: Mapped[str]
-    plan: Mapped[str | None] = _optional()
-    body: Mapped[str]
+    caller_metadata: Mapped[dict[str, JsonValue]] = mapped_column(Json(dict[str, JsonValue]))
+    plan: Mapped[Plan | None]
+    body: Mapped[TurnRequest]
+    taken_over: Mapped[dict[str, JsonValue] | None] = mapped_column(Json(dict[str, JsonValue]))
+    """For a turn that format 1 left unfinished: the state that its new workflow starts with."""
 
 
-class LabelRow(Row, kw_only=True):
+class LabelRow(Row):
     """Finds turns by one entry of their metadata."""
 
     __tablename__ = "labels"
@@ -163,64 +169,74 @@ class LabelRow(Row, kw_only=True):
     number: Mapped[int] = mapped_column(primary_key=True, index=True)
 
 
-class StepRow(Row, kw_only=True):
-    """A model call's request and, once there is one, the receipt for its reply."""
+class QueueRow(Row):
+    """A live turn's place. Slots and seats are numbered, so that taking one needs no count and no common lock."""
 
-    __tablename__ = "steps"
+    __tablename__ = "queue"
+    __table_args__ = (Index("ix_queue_place", "task_queue", "place", "number"),)
 
     turn_id: Mapped[str] = mapped_column(primary_key=True)
-    iteration: Mapped[int] = mapped_column(primary_key=True)
-    head: Mapped[str | None]
+    number: Mapped[int]
+    task_queue: Mapped[str]
+    conversation_id: Mapped[str | None] = mapped_column(index=True)
+    """The conversation that it holds or waits for. An ephemeral turn needs none."""
+    place: Mapped[Place]
+    idle: Mapped[bool] = mapped_column(default=False)
+    slot: Mapped[int | None]
+    """One of `max_concurrent`, while it runs."""
+    seat: Mapped[int | None]
+    """One of `max_pending`, until it first runs."""
+    check_at: Mapped[float] = mapped_column(index=True)
+    """When the sweep should next ask Temporal about it."""
+
+
+class AskRow(Row):
+    """The receipt for a model call."""
+
+    __tablename__ = "asks"
+
+    turn_id: Mapped[str] = mapped_column(primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True)
+    asked: Mapped[Step | None]
+    """Until there is a result."""
+    attempt: Mapped[str | None]
+    """The message id of the one attempt that may append to the log."""
+    attempt_from: Mapped[int]
     failures: Mapped[int] = mapped_column(default=0)
-    failing_since: Mapped[float | None] = mapped_column(default=None)
-    draft: Mapped[str | None] = _optional()
-    """The receipt for the pieces of a compaction that is under way."""
-    compacted_for: Mapped[int | None] = mapped_column(default=None)
-    reply: Mapped[str | None] = _optional()
-    """As the workflow got it."""
-    message: Mapped[str | None] = _optional()
-    """Whole."""
+    failing_since: Mapped[float | None]
+    result: Mapped[ModelResult | None]
 
 
-class ReceiptRow(Row, kw_only=True):
-    """A tool call: its approval, that it started, and its result."""
+class ReceiptRow(Row):
+    """The receipt for a tool call."""
 
     __tablename__ = "receipts"
-    __table_args__ = (Index("ix_receipts_step", "turn_id", "iteration"),)
 
     key: Mapped[str] = mapped_column(primary_key=True)
-    turn_id: Mapped[str]
-    iteration: Mapped[int]
-    position: Mapped[int]
-    call_id: Mapped[str]
-    tool: Mapped[str]
-    approval: Mapped[Literal["auto", "ask", "operator"]] = mapped_column(Text)
-    inline_limit: Mapped[int]
-    refusal: Mapped[str | None]
-    """Why the call must not run: the model is told this instead."""
-    asked: Mapped[bool] = mapped_column(default=False)
-    answer: Mapped[str | None] = _optional()
-    always: Mapped[bool] = mapped_column(default=False)
-    started_at: Mapped[float | None] = mapped_column(default=None)
-    started_from: Mapped[int] = mapped_column(default=0)
-    worker: Mapped[str | None] = _optional()
-    attempt: Mapped[str | None] = _optional()
+    turn_id: Mapped[str] = mapped_column(index=True)
+    started_at: Mapped[float | None]
+    worker: Mapped[str | None]
+    attempt: Mapped[str | None]
     crashes: Mapped[int] = mapped_column(default=0)
-    arguments: Mapped[str]
-    result: Mapped[str | None] = _optional()
+    result: Mapped[CallResult | None]
 
 
-class SteerRow(Row, kw_only=True):
-    __tablename__ = "steers"
+class InboxRow(Row):
+    """A signal for a turn's workflow. It is recorded first, so that no crash and no ending can lose it."""
+
+    __tablename__ = "inbox"
 
     turn_id: Mapped[str] = mapped_column(primary_key=True)
-    id: Mapped[str] = mapped_column(primary_key=True)
-    number: Mapped[int]
-    seen: Mapped[bool] = mapped_column(default=False)
-    text: Mapped[str]
+    signal: Mapped[str] = mapped_column(primary_key=True)
+    key: Mapped[str] = mapped_column(primary_key=True)
+    number: Mapped[int] = mapped_column(default=0)
+    payload: Mapped[str | None]
+    taken: Mapped[bool] = mapped_column(default=False)
+    """Whether a steering message has reached the transcript."""
+    unsent_since: Mapped[float | None] = mapped_column(index=True)
 
 
-class EventRow(Row, kw_only=True):
+class EventRow(Row):
     __tablename__ = "events"
 
     turn_id: Mapped[str] = mapped_column(primary_key=True)
@@ -228,7 +244,7 @@ class EventRow(Row, kw_only=True):
     body: Mapped[str]
 
 
-class WorkerRow(Row, kw_only=True):
+class WorkerRow(Row):
     __tablename__ = "workers"
 
     id: Mapped[str] = mapped_column(primary_key=True)

@@ -1,60 +1,74 @@
-"""Steering messages wait here, so the transaction that ends a turn sees every one that came before it."""
+"""Steering messages are recorded in the inbox, so the transaction that ends a turn sees every one that came before."""
+
+from collections.abc import Sequence
 
 from sqlalchemy import func, select
 
-from perdure.store import admission, line, log, requests
-from perdure.store.schema import ConversationRow, SteerRow, TurnRow
+from perdure.errors import QueueFull
+from perdure.store import admission, blobs, inbox, log, requests
+from perdure.store.schema import ConversationRow, InboxRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.types.events import custom
 from perdure.types.messages import Message
+from perdure.types.steps import Steering
+
+MAX_UNSEEN = 100
+INLINE_CHARS = 2_000
 
 
-def send(tx: Transaction, turn_id: str, id: str, text: str, *, bounded: bool) -> str:
-    """Give a message to the turn, or make it the next turn if this one cannot take it. Returns the turn that has it."""
-    tx.lock_line()
+def send(tx: Transaction, turn_id: str, id: str, text: str, *, by_signal: bool = False) -> Steering | str | None:
+    """Give a message to the turn. If it cannot take one, give the id of a next turn that has it.
+
+    None if the turn has already seen this message.
+    """
     turn = tx.turn(turn_id)
-    if tx.db.get(SteerRow, turn_id, id):
-        return turn_id
-    number = tx.db.value(select(func.count()).where(SteerRow.turn_id == turn_id)) or 0
-    if turn.end_reason or turn.place == "behind" or turn.only_compacts:
-        tx.db.add(SteerRow(turn_id=turn_id, id=id, number=number, seen=True, text=""))
-        return follow_up(tx, turn, text, bounded=bounded)
-    tx.db.add(SteerRow(turn_id=turn_id, id=id, number=number, text=text))
-    turn.has_steers = True
-    if turn.idle and turn.status == "running":  # asleep
-        line.come_back(tx, turn)
-        tx.to_wake.add(turn_id)
-    return turn_id
+    if row := tx.db.get(InboxRow, (turn_id, "deliver", id)):
+        return None if row.taken else _message(row)
+    if turn.end_reason or turn.first_step is None or turn.only_compacts:
+        inbox.post(tx, turn_id, "deliver", id, send=False).taken = True
+        return follow_up(tx, turn, [text], bounded=not by_signal).id
+    if len(unseen(tx, turn_id)) >= MAX_UNSEEN:
+        raise QueueFull(f"Turn {turn_id!r} has yet to see {MAX_UNSEEN} messages. Send this one after its next step.")
+    return post(tx, turn_id, id, text, send=not by_signal)
 
 
-def take(tx: Transaction, turn: TurnRow) -> list[Message]:
-    """The unseen messages, for the transcript."""
-    texts = drain(tx, turn)
-    log.append(tx, turn, *(custom("steered", text=text) for text in texts))
-    return [Message(role="user", content=text) for text in texts]
+def post(tx: Transaction, turn_id: str, id: str, text: str, *, send: bool, is_notice: bool = False) -> Steering:
+    content, whole = blobs.shorten(tx, turn_id, text, INLINE_CHARS)
+    message = Steering(id=id, message=Message(role="user", content=content), whole=whole, is_notice=is_notice)
+    number = tx.db.scalars(select(func.count()).where(InboxRow.turn_id == turn_id, InboxRow.signal == "deliver")).one()
+    inbox.post(tx, turn_id, "deliver", id, message, send=send).number = number
+    return message
 
 
-def drain(tx: Transaction, turn: TurnRow) -> list[str]:
-    if not turn.has_steers:
-        return []
-    turn.has_steers = False
-    unseen = tx.db.all(
-        SteerRow, select(SteerRow).where(SteerRow.turn_id == turn.id, ~SteerRow.seen).order_by(SteerRow.number)
-    )
-    for steer in unseen:
-        steer.seen = True
-    return [steer.text for steer in unseen]
+def unseen(tx: Transaction, turn_id: str) -> list[Steering]:
+    query = select(InboxRow).where(InboxRow.turn_id == turn_id, InboxRow.signal == "deliver", ~InboxRow.taken)
+    return [_message(row) for row in tx.db.scalars(query.order_by(InboxRow.number))]
 
 
-def follow_up(tx: Transaction, turn: TurnRow, text: str, *, bounded: bool) -> str:
-    """A next turn with `text` as its message, asked for as `turn` was."""
+def take(tx: Transaction, turn_id: str, messages: Sequence[Steering], *, announce: bool = True) -> list[Steering]:
+    """Those of `messages` that the transcript does not have yet. From now on it counts as having them."""
+    rows = [(message, tx.db.get(InboxRow, (turn_id, "deliver", message.id))) for message in messages]
+    fresh = [(message, row) for message, row in rows if row and not row.taken]
+    for message, row in fresh:
+        row.taken = True
+        if announce and not message.is_notice:
+            log.append(tx, turn_id, custom("steered", text=blobs.message(tx, message).content))
+    return [message for message, _ in fresh]
+
+
+def follow_up(tx: Transaction, turn: TurnRow, texts: Sequence[str], *, bounded: bool) -> TurnRow:
+    """A next turn, asked for as `turn` was. The first text is its message, and the rest steer it."""
     conversation = tx.db.get(ConversationRow, turn.conversation_id)
     conversation_id = (conversation and conversation.continued_in) or turn.conversation_id
-    changes = {"message": text, "turn_id": None, "conversation_id": conversation_id}
-    request = requests.body(tx, turn.id).model_copy(update=changes)
-    plan = requests.plan(tx, turn.id) if requests.is_pinned(tx, turn.id) else None
+    asked = requests.row(tx, turn.id)
+    request = asked.body.model_copy(update={"message": texts[0], "turn_id": None, "conversation_id": conversation_id})
     route = admission.Route(turn.namespace_id, turn.task_queue)
-    follower = admission.add(tx, route, request, plan, bounded=bounded)
-    follower.has_steers = True  # so that a stop saves its message, even before it starts
+    follower = admission.add(tx, route, request, asked.plan, bounded=bounded, follows=turn.id)
+    for at, text in enumerate(texts[1:]):
+        post(tx, follower.id, f"late-{at}", text, send=False)  # its workflow gets them as it begins
     turn.followed_by = follower.id
-    return follower.id
+    return follower
+
+
+def _message(row: InboxRow) -> Steering:
+    return Steering.model_validate_json(row.payload or "")

@@ -1,63 +1,96 @@
-"""What each function of the store works with: its rows, the two locks, and what to do after the commit."""
+"""What each function of the store works with: a session, the locks, and what to do after the commit."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from sqlalchemy import func, select
+from sqlalchemy import CursorResult, Executable, Insert, Sequence, bindparam, func, select
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.orm import Session
 
 from perdure.errors import Conflict, NotFound
 from perdure.settings import Settings
-from perdure.store.rows import Prepared, Rows
-from perdure.store.schema import TurnRow
+from perdure.store.schema import ConversationRow, Row, TurnRow
+from perdure.text import digest
 from perdure.types.events import Event
 from perdure.types.messages import ToolResult
 from perdure.types.payloads import TurnInput
 from perdure.types.turns import is_id
 
-LINE_LOCK = 0x70657264  # "perd": the key of our PostgreSQL advisory lock
-_LOCK_LINE = Prepared(select(func.pg_advisory_xact_lock(LINE_LOCK)))
-_SHARE_LINE = Prepared(select(func.pg_advisory_xact_lock_shared(LINE_LOCK)))
-
 Salvage = Callable[[Settings, str], ToolResult | None]
 """Finds what a detached command has left on this machine, by its call's key."""
+
+_SEAL = select(TurnRow.end_reason).where(TurnRow.id == bindparam("id")).with_for_update()
 
 
 class Sealed(Conflict):
     """The turn has ended."""
 
 
+class Signal(NamedTuple):
+    turn_id: str
+    name: str
+    key: str
+    payload: str | None
+
+
 @dataclass
 class Transaction:
     """SQLite has one writer at a time, so the locks do something only on PostgreSQL.
 
-    There, work on single turns shares the line's lock and locks their rows, and work that may touch other turns holds
-    the line's lock alone. Take one or the other first, and no two transactions can deadlock.
+    There, a step locks its turn's row and nothing else. Work that may touch other turns first locks their
+    conversation, and a delegated turn's root's before its own. Nothing that two conversations share is waited for.
     """
 
-    db: Rows
+    db: Session
     settings: Settings
     salvage: Salvage
+    is_postgres: bool
     locks: bool
+    unwritten: defaultdict[str, list[Event]] = field(default_factory=lambda: defaultdict(list))
     appended: defaultdict[str, list[Event]] = field(default_factory=lambda: defaultdict(list))
     to_start: list[tuple[TurnRow, TurnInput]] = field(default_factory=list)
-    to_wake: set[str] = field(default_factory=set)
+    to_signal: list[Signal] = field(default_factory=list)
+    _turns: dict[str, TurnRow] = field(default_factory=dict)
 
-    def lock_line(self) -> None:
-        if self.locks:
-            self.db.query(_LOCK_LINE)
-            self.locks = False
+    def run(self, statement: Executable, values: Any = None) -> CursorResult[*tuple[Any, ...]]:
+        """Run a statement past the ORM, for what each step of a turn does."""
+        self.db.flush()
+        return self.db.connection().execute(statement, values)
 
-    def share_line(self) -> None:
-        if self.locks:
-            self.db.query(_SHARE_LINE)
+    def insert_new(self, kind: type[Row]) -> Insert:
+        """An insert that leaves a row alone if it is there."""
+        return _insert_new(kind, self.is_postgres)
 
-    def turn(self, turn_id: str) -> TurnRow:
-        self.share_line()
-        turn = self.db.get(TurnRow, turn_id, lock=self.locks) if is_id(turn_id) else None
-        if turn is None:
-            raise NotFound(f"There is no turn {turn_id[:200]!r}. `perdure turns list` shows the turns.")
-        return turn
+    def lock(self, *name: object, wait: bool = True) -> bool:
+        """Hold the lock of this name until the commit. False if another has it and `wait` is off."""
+        take = func.pg_advisory_xact_lock if wait else func.pg_try_advisory_xact_lock
+        return not self.locks or self.db.scalar(select(take(int(digest(*map(ascii, name))[:15], 16)))) is not False
+
+    def lock_conversation(self, id: str) -> None:
+        self.lock("conversation", id)
+
+    def check_live(self, turn_id: str) -> None:
+        """Lock a turn for a step of its own."""
+        found = self.run(_SEAL, {"id": turn_id}).first()
+        if found is None or found.end_reason:
+            self.live_turn(turn_id)
+
+    def turn(self, turn_id: str, *, alone: bool = False) -> TurnRow:
+        """Locked with its conversation, unless the work is on this turn `alone`."""
+        if turn_id not in self._turns:
+            turn = self.db.get(TurnRow, turn_id) if is_id(turn_id) else None
+            if turn and self.locks:
+                if not alone:
+                    self.root(turn)
+                    self.lock_conversation(turn.conversation_id)
+                turn = self.db.get(TurnRow, turn_id, with_for_update=True, populate_existing=True)
+            if turn is None:
+                raise NotFound(f"There is no turn {turn_id[:200]!r}. `perdure turns list` shows the turns.")
+            self._turns[turn_id] = turn
+        return self._turns[turn_id]
 
     def live_turn(self, turn_id: str) -> TurnRow:
         turn = self.turn(turn_id)
@@ -72,9 +105,18 @@ class Transaction:
         """The live turns that `turn` delegated, directly or not, oldest first."""
         if not turn.children:
             return []
-        family = select(TurnRow).where(TurnRow.root_id == (turn.root_id or turn.id), TurnRow.end_reason.is_(None))
-        found = {turn.id: turn}
-        for member in self.db.all(TurnRow, family.order_by(TurnRow.number)):
-            if member.parent_id in found:
-                found[member.id] = member
-        return list(found.values())[1:]
+        live = select(TurnRow.id, TurnRow.parent_id).where(TurnRow.end_reason.is_(None)).order_by(TurnRow.number)
+        found = [turn.id]
+        for id, parent_id in self.db.execute(live.where(TurnRow.root_id == (turn.root_id or turn.id))).all():
+            found += [id] if parent_id in found else []
+        return [self.turn(id) for id in found[1:]]
+
+    def next_number(self, kind: type[TurnRow | ConversationRow]) -> int:
+        if self.is_postgres:
+            return self.db.scalars(select(Sequence(f"{kind.__tablename__}_numbers").next_value())).one()
+        return (self.db.scalar(select(func.max(kind.number))) or 0) + 1
+
+
+@functools.cache
+def _insert_new(kind: type[Row], is_postgres: bool) -> Insert:
+    return (postgresql.insert(kind) if is_postgres else sqlite.insert(kind)).on_conflict_do_nothing()

@@ -25,7 +25,7 @@ class Stream:
 
 
 class Writer:
-    def __init__(self, append: Callable[[str, list[Entry]], Awaitable[None]]) -> None:
+    def __init__(self, append: Callable[[str, list[Entry]], Awaitable[set[str]]]) -> None:
         self._append = append
         self._dirty: dict[Stream, None] = {}
         self._task: asyncio.Task[None] | None = None
@@ -45,9 +45,10 @@ class Writer:
     async def take(self, stream: Stream) -> list[Event]:
         """What is not yet in the log, for the caller to append with the receipt."""
         self._dirty.pop(stream, None)
-        events, stream.pending = stream.pending, []
         if stream.in_flight:
             await stream.in_flight.wait()
+        self._dirty.pop(stream, None)  # its turn may have been passed over
+        events, stream.pending = stream.pending, []
         return events
 
     async def close(self) -> None:
@@ -65,7 +66,9 @@ class Writer:
             for stream in streams:
                 stream.pending, stream.in_flight = [], done
             try:
-                if batch:
-                    await self._append(secrets.token_hex(8), batch)
+                passed_over = await self._append(secrets.token_hex(8), batch) if batch else set()
+                for stream, entry in zip(streams, batch, strict=True):
+                    if stream.turn_id in passed_over:
+                        stream.pending[:0], self._dirty[stream] = entry.events, None
             finally:
                 done.set()

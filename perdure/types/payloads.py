@@ -1,22 +1,19 @@
-"""What the workflow and its activities say to each other. All of it is in Temporal's history, so all of it is small.
+"""What the workflow and its activities say to each other.
 
-A text of ordinary size travels whole, to be read in the Temporal UI. A long one is cut in the middle, and whoever
-needs it whole reads the receipt that its step or key names.
+Each ignores fields that it does not know, and each new field has a default, so that neighbouring releases can work on
+one turn.
 """
 
-from collections.abc import Mapping
 from datetime import timedelta
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, JsonValue
+from pydantic import BaseModel, ConfigDict, JsonValue, model_validator
 
 from perdure.text import clean, cut, headline
-from perdure.types.messages import Function, Message, Omittable, ToolCall, ToolResult, Usage
-from perdure.types.turns import Answer, Checkpoint, EndReason, PauseReason, Status, TurnRequest
-
-INLINE_CHARS = 8_000
-INLINE_CHARS_A_STEP = 64_000
-MAX_CALLS_A_STEP = 256
+from perdure.types.messages import Omittable, Usage
+from perdure.types.steps import INLINE_CHARS, Call, CallResult, Steering, Step
+from perdure.types.turns import Answer, EndReason, PauseReason, Status, TurnRequest
+from perdure.types.waits import OpenWait, Resolution
 
 # How soon a dead worker's turns go on elsewhere: whichever of the two timeouts it was in, and a second more.
 HEARTBEAT_TIMEOUT = timedelta(seconds=8)
@@ -24,16 +21,15 @@ HEARTBEAT_EVERY = timedelta(seconds=4)
 TASK_TIMEOUT = timedelta(seconds=5)
 
 SEARCH_ATTRIBUTES = ("PerdureConversation", "PerdureStatus")
+ACCEPTED = "perdure_accepted"
+"""The memo of a workflow that perdure started, for a turn that the store already has."""
+FORMAT_2 = "the-state-is-the-checkpoint"
+"""The patch marker that tells a history of this workflow from one of format 1."""
 
 
 def as_label(text: str, limit: int = 80) -> str:
     """One line for the Temporal UI, which renders Markdown and allows 400 bytes. What could make a link is disarmed."""
     return headline(clean(text), limit).replace("](", "] (").replace("<", "\u2039")
-
-
-def inline_limit(calls: int) -> int:
-    """How much of each call's arguments and result travels inline, in a step with this many calls."""
-    return min(INLINE_CHARS, INLINE_CHARS_A_STEP // max(calls, 1))
 
 
 class Limits(BaseModel, frozen=True):
@@ -42,10 +38,11 @@ class Limits(BaseModel, frozen=True):
     max_seconds: float
     context_tokens: int
     retry_paused_after: float
+    max_children: int = 32
 
 
 class Plan(BaseModel, frozen=True):
-    """What a turn pins when it starts, so that any worker runs it the same way. It stays in the store."""
+    """What a turn pins, so that any worker runs it the same way. It travels by hash, and each worker reads it once."""
 
     model: str
     system_prompt: str
@@ -54,34 +51,27 @@ class Plan(BaseModel, frozen=True):
     approval: Literal["ask", "auto", "waived"]
     metadata: dict[str, JsonValue]
     limits: Limits
-
-
-class Progress(BaseModel):
-    """All that a turn carries from one step to the next, and so through continue-as-new."""
-
-    conversation_id: str
-    limits: Limits
-    only_compacts: bool
-    window: int
-    context_tokens: int
-    searchable: bool = False
-    deadline: float | None = None
-    iteration: int = 0
-    note: str | None = None
-    """What perdure has to tell the model at its next step."""
-    tokens: int = 0
-    cut_offs: int = 0
-    empty_replies: int = 0
-    unknown_outcomes: int = 0
-    last_failure: str | None = None
-    repeats: int = 0
-    steers: int = 0
+    depth: int = 0
+    """How many turns are above a delegated one."""
+    # The rest is known once the turn has its conversation.
+    conversation_id: str = ""
+    tree: str = ""
+    cache_scope: str = ""
+    task: str | None = None
+    """The hash of the message that set the task."""
 
 
 class TurnInput(TurnRequest, frozen=True):
-    """The workflow's input: the request, with `progress` after a continue-as-new."""
+    """The workflow's input: the fields of a request."""
 
-    progress: Omittable[Progress] = None
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_a_misspelt_message(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and "message" not in fields:
+            raise ValueError(f"The input needs a `message`. It has: {headline(', '.join(fields)) or 'nothing'}")
+        return fields
 
     @property
     def summary(self) -> str:
@@ -93,68 +83,108 @@ class TurnInput(TurnRequest, frozen=True):
         return cls(message=cut(request.message, INLINE_CHARS), conversation_id=request.conversation_id)
 
 
-class Beginning(BaseModel, frozen=True):
-    progress: Progress
+class Begin(BaseModel, frozen=True):
+    input: TurnInput
+    accepted: bool
+    execution: str
+    """The same after a reset, and different when a workflow's id is used again."""
+
+
+class Start(BaseModel, frozen=True):
+    """Where a turn starts from, once it has its conversation."""
+
+    plan: str
+    model: str
+    limits: Limits
+    only_compacts: bool
+    step: Step
+
+
+class Report(BaseModel, frozen=True):
+    """What the workflow tells the store when it must wait, and when it wants to go on."""
+
+    waits: list[OpenWait] = []
+    answers: list[Resolution] = []
+    decided: list[tuple[Call, CallResult]] = []
+    """Results that no activity has made, and so none has recorded."""
+    needs_start: bool = True
+
+
+class Standing(BaseModel, frozen=True):
+    """The store's reply to a report."""
+
     has_slot: bool
+    answers: list[Resolution] = []
+    """The first answer that each wait was given, by whatever way."""
+    start: Omittable[Start] = None
+
+
+class Beginning(BaseModel, frozen=True):
+    conversation_id: str
+    searchable: bool = False
+    steering: list[Steering]
+    """What was sent before there was a workflow to signal."""
+    standing: Standing
+    taken_over: Omittable[dict[str, JsonValue]] = None
+    """The fields of the state that a turn of format 1 had reached."""
+
+
+class Draft(BaseModel, frozen=True):
+    """A compaction under way: a summary of the first `covered` characters of the older messages."""
+
+    window: int
+    covered: int = 0
+    summary: str = ""
+    whole: Omittable[str] = None
 
 
 class ModelCall(BaseModel, frozen=True):
-    iteration: int
-    note: str | None
+    plan: str
+    model: str
+    fallback: Omittable[str] = None
+    """The model to ask in its place."""
+    step: Step
+    steering: list[Steering] = []
+    draft: Omittable[Draft] = None
 
 
-class Compaction(ModelCall, frozen=True):
-    window: int
+class ModelResult(BaseModel, frozen=True):
+    model: str
+    usage: Usage
+    """Of this call alone."""
+    step: Step
+    seen: list[str] = []
+    """The steering messages that are now in the transcript."""
+    draft: Omittable[Draft] = None
 
 
-class Call(BaseModel, frozen=True):
-    """A tool call, and how to run it."""
-
-    key: str
-    """Names the call's receipt, approval, events and child workflow, since providers reuse call ids."""
-    id: str
-    tool: str
-    arguments: str
-    kind: Literal["read", "write", "sleep", "delegate"]
-    needs_approval: bool
-
-    @property
-    def tool_call(self) -> ToolCall:
-        return ToolCall(id=self.id, function=Function(name=self.tool, arguments=self.arguments))
+class ToolOrder(BaseModel, frozen=True):
+    plan: str
+    call: Call
+    model: Omittable[str] = None
+    limits: Omittable[Limits] = None
+    """With `model`, what a delegated task gets."""
 
 
-class Reply(BaseModel, frozen=True):
-    text: str
-    calls: list[Call]
-    cut_off: bool
-    context_tokens: int
-    """The size of the request and this reply."""
-    turn_tokens: int
-
-
-class CallResult(ToolResult, frozen=True):
-    length: int
-    """Of the whole content."""
-
-
-class Trouble(BaseModel, frozen=True):
-    """The details of a model call's failure that retrying will not mend."""
+class Failure(BaseModel, frozen=True):
+    """The details of an activity's failure that retrying will not mend."""
 
     kind: PauseReason | Literal["overflow", "rejected"]
     message: str
     window: int | None = None
-
-
-class Pause(BaseModel, frozen=True):
-    reason: PauseReason
-    error: str | None = None
-    retry_after: float | None = None
+    fallback: str | None = None
 
 
 class ApproveSignal(Answer, frozen=True):
+    model_config = ConfigDict(extra="ignore")
+
     id: str | None = None
     """The approval; by default, the one that the turn is waiting for."""
     approved: bool = True
+
+
+class Resume(BaseModel, frozen=True):
+    model: str | None = None
 
 
 class Steer(BaseModel, frozen=True):
@@ -162,14 +192,13 @@ class Steer(BaseModel, frozen=True):
     id: str | None = None
 
 
-class Child(BaseModel, frozen=True):
-    id: str
-    input: TurnInput
-
-
 class Ending(BaseModel, frozen=True):
     reason: EndReason
     error: str | None = None
+    step: Omittable[Step] = None
+    """The checkpoint. Whoever ends a turn without its workflow has none, and the receipts stand in."""
+    answer: list[str] = []
+    """The hashes of the replies that make up the answer: the last, after those that it continues."""
 
     @property
     def status(self) -> Status:
@@ -185,21 +214,3 @@ class Outcome(BaseModel, frozen=True):
     answer: str | None
     error: str | None
     usage: Usage
-
-
-def checkpoint(iteration: int, reply: Reply | None, results: Mapping[str, ToolResult]) -> Checkpoint:
-    """The checkpoint of a step that has this reply and these results, by key, so far."""
-    if reply is None:
-        return Checkpoint(iteration=iteration)
-    tool_calls = [call.tool_call for call in reply.calls]
-    return Checkpoint(
-        phase="awaiting_tools" if reply.calls else "final_response",
-        iteration=iteration,
-        assistant_message=Message(role="assistant", content=reply.text, tool_calls=tool_calls or None),
-        completed_tool_results=[
-            Message(role="tool", content=results[call.key].content, tool_call_id=call.id)
-            for call in reply.calls
-            if call.key in results
-        ],
-        pending_tool_calls=[call.tool_call for call in reply.calls if call.key not in results],
-    )

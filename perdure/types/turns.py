@@ -17,7 +17,7 @@ TOO_LARGE = "is over the limit of"
 
 Status = Literal["queued", "running", "waiting", "paused", "completed", "stopped", "failed"]
 EndReason = Literal["completed", "stopped", "limit", "no_output", "failed"]
-PauseReason = Literal["shutdown", "provider", "auth", "quota", "model", "unknown_outcome", "compaction"]
+PauseReason = Literal["shutdown", "provider", "auth", "quota", "model", "unknown_outcome", "compaction", "internal"]
 Phase = Literal["awaiting_model", "awaiting_tools", "final_response"]
 
 
@@ -77,7 +77,7 @@ class TurnRequest(BaseModel, frozen=True):
     """Declares which conversations belong together, so that they share a provider's cache."""
     source: Id = "api"
     ephemeral: bool = False
-    """Read the conversation, save nothing, and do not wait in its line."""
+    """Read the conversation, save nothing, and do not wait for its other turns."""
     metadata: Annotated[dict[str, JsonValue], AfterValidator(_metadata)] = {}
     """For tools, children and filters. The model never sees it."""
     model: Line | None = None
@@ -120,9 +120,20 @@ class Checkpoint(BaseModel, frozen=True):
 
     phase: Phase = "awaiting_model"
     iteration: int = 0
+    head: str | None = None
+    """The hash of the transcript's last message."""
     assistant_message: Message | None = None
     completed_tool_results: list[Message] = []
     pending_tool_calls: list[ToolCall] = []
+
+
+class LateResult(BaseModel, frozen=True):
+    """A call that finished after the model had been given another result for it."""
+
+    key: str
+    tool: str
+    outcome: str
+    content: str
 
 
 class Turn(BaseModel, frozen=True):
@@ -153,6 +164,7 @@ class Turn(BaseModel, frozen=True):
     """The turn made from steering messages that came too late for this one."""
     last_event_id: int
     """The newest event in this turn's log: follow from here to see only what happens next."""
+    late_results: list[LateResult] = []
     temporal_ui_url: str | None = None
 
 

@@ -12,7 +12,7 @@ CHATTY = 500_000
 """After this many characters, a call's events come every five seconds instead of ten times a second."""
 
 
-class Progress:
+class ToolOutput:
     def __init__(self, writer: Writer, turn_id: str, key: str, secrets: list[str]) -> None:
         self._loop = asyncio.get_running_loop()
         self._writer, self._stream = writer, Stream(turn_id)

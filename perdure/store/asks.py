@@ -1,0 +1,109 @@
+"""The receipts for model calls. One is open from its first attempt until its result is recorded."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import bindparam, insert, select, update
+
+from perdure.errors import Conflict
+from perdure.store import log, steering
+from perdure.store.schema import AskRow, TurnRow
+from perdure.store.transaction import Transaction
+from perdure.types.events import Event, Frames, custom
+from perdure.types.messages import Usage
+from perdure.types.payloads import ModelCall, ModelResult
+from perdure.types.steps import Step
+
+_OPEN = insert(AskRow).values(attempt_from=log.last_id(bindparam("turn")))
+_this = (AskRow.turn_id == bindparam("turn"), AskRow.number == bindparam("ask"))
+_FIND = select(AskRow.number).where(*_this)
+_CLOSE = update(AskRow).where(*_this, AskRow.attempt == bindparam("mine"))
+_SHOW = update(TurnRow).where(TurnRow.id == bindparam("turn"), TurnRow.end_reason.is_(None))
+
+
+class Superseded(Conflict):
+    """A newer attempt at this model call has begun."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """Leave to ask the model."""
+
+    turn_id: str
+    message_id: str
+    step: Step
+    """With the steering messages among its new ones."""
+    failures: int = 0
+    failing_since: float | None = None
+
+
+def open_attempt(tx: Transaction, turn_id: str, call: ModelCall) -> ModelResult | Attempt:
+    """The recorded result, if there is one. Otherwise a new attempt, which withdraws the one before it."""
+    tx.check_live(turn_id)
+    key, message_id = {"turn": turn_id, "ask": call.step.asks}, secrets.token_hex(12)
+    row = tx.db.get_one(AskRow, (turn_id, call.step.asks)) if tx.run(_FIND, key).first() else None
+    if row and row.result:
+        return row.result
+    step = row.asked if row and row.asked else call.step
+    step = step.model_copy(update={"new": [*step.new, *steering.take(tx, turn_id, call.steering)]})
+    if row is None:
+        tx.run(_OPEN, {"turn": turn_id, "turn_id": turn_id, "number": step.asks, "asked": step, "attempt": message_id})
+        return Attempt(turn_id, message_id, step)
+    _withdraw(tx, row)
+    row.asked, row.attempt, row.attempt_from = step, message_id, log.last(tx, turn_id)
+    tx.run(_SHOW, {"turn": turn_id, "next_retry_at": None})
+    return Attempt(turn_id, message_id, step, row.failures, row.failing_since)
+
+
+def record(tx: Transaction, attempt: Attempt, result: ModelResult, events: Sequence[Event]) -> ModelResult:
+    """Close the receipt. What else the caller writes stands or falls with that."""
+    turn_id, number = attempt.turn_id, attempt.step.asks
+    if not tx.run(_SHOW, {"turn": turn_id, "usage": result.step.usage}).rowcount:
+        tx.live_turn(turn_id)
+    closing = {"turn": turn_id, "ask": number, "mine": attempt.message_id}
+    if not tx.run(_CLOSE, closing | {"asked": None, "attempt": None, "result": result}).rowcount:
+        raise Superseded("A newer attempt at this model call has begun.")  # the next attempt finds any result
+    log.append(tx, turn_id, *events)
+    return result
+
+
+def record_failure(
+    tx: Transaction, attempt: Attempt, reason: str, delay: float | None, *events: Event, spent: Usage | None = None
+) -> None:
+    """Withdraw a failed attempt's text. `delay` is the wait until the next one, or None if there is to be none."""
+    tx.check_live(attempt.turn_id)
+    row = tx.db.get_one(AskRow, (attempt.turn_id, attempt.step.asks))
+    if row.attempt != attempt.message_id:
+        return
+    _withdraw(tx, row)
+    log.append(tx, row.turn_id, *events)
+    if spent:
+        row.asked = attempt.step.model_copy(update={"usage": attempt.step.usage + spent})
+    if delay is None:
+        row.failures, row.failing_since = 0, None
+        return
+    row.failures, row.failing_since = row.failures + 1, row.failing_since or time.time()
+    tx.run(_SHOW, {"turn": row.turn_id, "next_retry_at": time.time() + delay})
+    log.append(tx, row.turn_id, custom("retrying", attempt=row.failures + 1, delay=round(delay, 3), reason=reason))
+
+
+def newest(tx: Transaction, turn_id: str) -> AskRow | None:
+    return tx.db.scalar(select(AskRow).where(AskRow.turn_id == turn_id).order_by(AskRow.number.desc()).limit(1))
+
+
+def interrupt(tx: Transaction, row: AskRow) -> tuple[Frames | None, str]:
+    """Close the frames of the attempt in flight, and refuse its later writes. Gives the text that it streamed."""
+    if row.attempt is None:
+        return None, ""
+    streamed = log.read(tx, row.turn_id, row.attempt_from)
+    frames, row.attempt = Frames.after(row.attempt, streamed), None
+    log.append(tx, row.turn_id, *frames.close())
+    return frames, "".join(event.delta or "" for event in streamed if event.type == "TEXT_MESSAGE_CONTENT")
+
+
+def _withdraw(tx: Transaction, row: AskRow) -> None:
+    frames, _ = interrupt(tx, row)
+    if frames and (frames.has_text or frames.thoughts):
+        log.append(tx, row.turn_id, custom("message_discarded", messageId=frames.message_id))

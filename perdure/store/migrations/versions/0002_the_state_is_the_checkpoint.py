@@ -1,0 +1,200 @@
+"""The workflow's state becomes the checkpoint.
+
+Each unfinished turn's steps, receipts and steering messages are turned into the state that its new workflow starts
+with. The columns that format 1 needs are dropped, so a worker of that format which is still up can do nothing.
+"""
+
+import hashlib
+import json
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+from sqlalchemy import BigInteger, Boolean, Double, LargeBinary, Text
+
+revision = "0002"
+down_revision = "0001"
+
+_USAGE = ("prompt_tokens", "cached_tokens", "completion_tokens")
+_DROPPED = ("place", "idle", "pauses", "iteration", "has_steers", "last_event", "attempt", "attempt_from")
+
+
+def upgrade() -> None:
+    for table in ("messages", "conversations", "turns"):
+        op.execute(f"ALTER TABLE {table} RENAME COLUMN family TO tree")
+    for table in ("messages", "conversations"):
+        op.drop_index(f"ix_{table}_family", table)
+        op.create_index(f"ix_{table}_tree", table, ["tree"])
+    for table in ("conversations", "turns") if op.get_bind().dialect.name == "postgresql" else ():
+        op.execute(f"CREATE SEQUENCE {table}_numbers")
+        op.execute(f"SELECT setval('{table}_numbers', max(number)) FROM {table}")
+    for name in ("execution", "follows", "first_step", "waits", "late_results"):
+        op.add_column("turns", sa.Column(name, Text))
+    op.add_column("turns", sa.Column("usage", Text, nullable=False, server_default="{}"))
+    op.add_column("requests", sa.Column("taken_over", Text))
+    op.execute(
+        "UPDATE turns SET usage = '{' || " + " || ',' || ".join(f"""'"{n}": ' || {n}""" for n in _USAGE) + " || '}'"
+    )
+
+    _table("blobs", {"hash": Text, "owner": Text}, {"data": LargeBinary}, {}, "owner")
+    place = {"number": BigInteger, "task_queue": Text, "place": Text, "idle": Boolean, "check_at": Double}
+    held = {"conversation_id": Text, "slot": BigInteger, "seat": BigInteger}
+    _table("queue", {"turn_id": Text}, place, held, "conversation_id", "check_at")
+    op.create_index("ix_queue_place", "queue", ["task_queue", "place", "number"])
+    asked = {"asked": Text, "attempt": Text, "failing_since": Double, "result": Text}
+    _table("asks", {"turn_id": Text, "number": BigInteger}, {"attempt_from": BigInteger, "failures": BigInteger}, asked)
+    keys, sent = {"turn_id": Text, "signal": Text, "key": Text}, {"payload": Text, "unsent_since": Double}
+    _table("inbox", keys, {"number": BigInteger, "taken": Boolean}, sent, "unsent_since")
+
+    for at, turn in enumerate(_select("turns WHERE end_reason IS NULL ORDER BY place = 'running' DESC, number")):
+        _take_over(turn, at)
+
+    for table in ("steps", "steers"):
+        op.drop_table(table)
+    for table, index in (("turns", "place"), ("turns", "check_at"), ("receipts", "step")):
+        op.drop_index(f"ix_{table}_{index}", table)
+    op.create_index("ix_receipts_turn_id", "receipts", ["turn_id"])
+    for name in (*_DROPPED, *_USAGE, "ending_from", "context_tokens", "check_at"):
+        op.drop_column("turns", name)
+    for name in ("iteration", "position", "call_id", "tool", "approval", "inline_limit", "refusal", "arguments"):
+        op.drop_column("receipts", name)
+    for name in ("asked", "answer", "always", "started_from"):
+        op.drop_column("receipts", name)
+
+
+def _take_over(turn: Any, at: int) -> None:
+    id, place = turn["id"], turn["place"]
+    queued = {"turn_id": id, "number": turn["number"], "task_queue": turn["task_queue"], "place": place, "check_at": 0}
+    held = {"slot": at if place == "running" else None, "seat": at if place in ("behind", "ready") else None}
+    conversation_id = None if turn["ephemeral"] else turn["conversation_id"]
+    _insert("queue", **queued, **held, idle=bool(turn["idle"]), conversation_id=conversation_id)
+    for steer in _select("steers WHERE turn_id = :id", id=id):
+        text, whole = _shorten(id, steer["text"], 2000)
+        message = {"id": steer["id"], "message": {"role": "user", "content": text}, "whole": whole}
+        _post(id, "deliver", steer["id"], message, steer["number"], taken=bool(steer["seen"]))
+
+    state: dict[str, Any] = {"children": 0, "always": {}, "answer": [], "waits": {"open": {}}}
+    waits = []
+    if turn["pause_reason"]:
+        pause = {"key": "pause", "kind": "pause", "since": turn["created_at"], "deadline": turn["next_retry_at"]}
+        waits.append(pause | {"reason": turn["pause_reason"], "text": turn["error"]})
+        if turn["pause_reason"] != "shutdown":  # which its signal, applied again, brings back
+            state["waits"]["open"]["pause"] = waits[0]
+    step = _step(turn, state, waits) if place != "behind" else None
+    plan = json.loads(_select("requests WHERE turn_id = :id", id=id)[0]["plan"] or "null")
+    if plan and plan["limits"]["max_seconds"] and turn["started_at"]:
+        state["deadline"] = turn["started_at"] + plan["limits"]["max_seconds"]
+    if plan and turn["parent_id"]:
+        _update("requests", "turn_id", id, plan=plan | {"depth": _depth(turn)})
+    _update("requests", "turn_id", id, taken_over=state)
+    _update("turns", "id", id, first_step=step, waits=waits, follows=id if turn["has_steers"] else None)
+
+
+def _step(turn: Any, state: dict[str, Any], waits: list[dict[str, Any]]) -> dict[str, Any]:
+    """The turn's newest step, with a receipt for its model call. What else the steps show goes into `state`."""
+    id = turn["id"]
+    rows = _select(
+        "steps WHERE turn_id = :id AND iteration > :after ORDER BY iteration", id=id, after=turn["iteration"] - 4
+    )
+    for earlier in rows[:-1]:
+        is_continued = json.loads(earlier["reply"])["cut_off"]
+        state["answer"] = [*state["answer"], *filter(None, [_append(turn, earlier)])] if is_continued else []
+    row, usage = rows[-1], {name: turn[name] for name in _USAGE}
+    step = {
+        "iteration": row["iteration"],
+        "head": row["head"],
+        "usage": usage,
+        "context_tokens": turn["context_tokens"],
+    }
+    reply = json.loads(row["reply"] or "null")
+    calls, kinds = [], {call["key"]: call["kind"] for call in reply["calls"]} if reply else {}
+    for receipt in _select("receipts WHERE turn_id = :id ORDER BY iteration, position", id=id):
+        key = receipt["key"]
+        if receipt["always"]:
+            state["always"][receipt["tool"]] = json.loads(receipt["answer"]) | {"key": key}
+        if key in kinds:
+            calls.append(_call(id, receipt, kinds[key], waits))
+        elif receipt["tool"] == "delegate" and receipt["started_at"]:
+            state["children"] += 1
+    ask = {"turn_id": id, "number": 0, "attempt_from": turn["attempt_from"], "failures": 0}
+    if reply:
+        step |= {"asks": 1, "head": _append(turn, row) or row["head"], "reply": reply | {"calls": calls}}
+        state["step"] = step
+        _insert("asks", **ask, result={"model": "", "usage": {}, "step": step})
+    else:
+        _insert("asks", **ask, asked=step, attempt=turn["attempt"])
+    return step
+
+
+def _call(turn_id: str, receipt: Any, kind: str, waits: list[dict[str, Any]]) -> dict[str, Any]:
+    key, inline = receipt["key"], receipt["inline_limit"]
+    arguments, whole = _shorten(turn_id, receipt["arguments"], inline)
+    approval = None if receipt["approval"] == "auto" or receipt["result"] else receipt["approval"]
+    call = {"key": key, "id": receipt["call_id"], "tool": receipt["tool"], "arguments": arguments, "whole": whole}
+    call |= {"kind": kind, "approval": approval, "refusal": receipt["refusal"], "inline": inline}
+    if receipt["answer"]:
+        _post(turn_id, "settle", key, json.loads(receipt["answer"]) | {"key": key})
+    elif receipt["asked"]:
+        waits.append({"key": key, "kind": "approval", "since": 0, "call": call})
+    if result := json.loads(receipt["result"] or "null"):
+        content, whole = _shorten(turn_id, result["content"], inline)
+        _update("receipts", "key", key, result=result | {"content": content, "whole": whole})
+    elif not receipt["started_at"]:
+        op.get_bind().execute(sa.text("DELETE FROM receipts WHERE key = :key"), {"key": key})
+    return call
+
+
+def _append(turn: Any, step: Any) -> str | None:
+    """Put a step's reply into the transcript, unless it is empty."""
+    message = json.loads(step["message"])
+    if not (message["content"].strip() or message.get("tool_calls")):
+        return None
+    body = json.dumps(message, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+    parts = "".join(f"{len(part)}:{part}" for part in (step["head"] or turn["tree"], body, ""))
+    hash = hashlib.sha256(parts.encode()).hexdigest()[:32]
+    _insert("messages", hash=hash, tree=turn["tree"], parent=step["head"], copies=0, body=body)
+    return hash
+
+
+def _depth(turn: Any) -> int:
+    return 1 + _depth(_select("turns WHERE id = :id", id=turn["parent_id"])[0]) if turn["parent_id"] else 0
+
+
+def _shorten(turn_id: str, text: str, limit: int) -> tuple[str, str | None]:
+    if len(text) <= limit:
+        return text, None
+    hash = hashlib.sha256(text.encode()).hexdigest()
+    _insert("blobs", hash=hash, owner=turn_id, data=text.encode())
+    return f"{text[:limit]}…", hash
+
+
+def _post(turn_id: str, signal: str, key: str, payload: object, number: int = 0, *, taken: bool = False) -> None:
+    _insert("inbox", turn_id=turn_id, signal=signal, key=key, payload=payload, number=number, taken=taken)
+
+
+def _table(name: str, key: dict[str, Any], needed: dict[str, Any], optional: dict[str, Any], *indexed: str) -> None:
+    columns = (key | needed | optional).items()
+    op.create_table(
+        name,
+        *(sa.Column(each, kind, primary_key=each in key, nullable=each in optional) for each, kind in columns),
+        *(sa.Index(f"ix_{name}_{each}", each) for each in indexed),
+    )
+
+
+def _select(source: str, **values: object) -> list[Any]:
+    return list(op.get_bind().execute(sa.text(f"SELECT * FROM {source}"), values).mappings())
+
+
+def _insert(table: str, **values: object) -> None:
+    places = ", ".join(f":{name}" for name in values)
+    _execute(f"INSERT INTO {table} ({', '.join(values)}) VALUES ({places}) ON CONFLICT DO NOTHING", values)
+
+
+def _update(table: str, key: str, id: str, **values: object) -> None:
+    changes = ", ".join(f"{name} = :{name}" for name in values)
+    _execute(f"UPDATE {table} SET {changes} WHERE {key} = :which", values | {"which": id})
+
+
+def _execute(statement: str, values: dict[str, object]) -> None:
+    encoded = {name: json.dumps(value) if isinstance(value, dict | list) else value for name, value in values.items()}
+    op.get_bind().execute(sa.text(statement), encoded)

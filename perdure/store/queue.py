@@ -1,0 +1,153 @@
+"""Who runs when. A turn first takes its conversation, then one of its task queue's slots."""
+
+import itertools
+import time
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import InstrumentedAttribute
+
+from perdure.errors import QueueFull
+from perdure.store import inbox, transcript
+from perdure.store.schema import ConversationRow, Place, QueueRow, RequestRow, TurnRow
+from perdure.store.transaction import Transaction
+from perdure.types.messages import Message
+from perdure.types.steps import Step
+
+PENDING: tuple[Place, ...] = ("behind", "ready")
+CHECK_AFTER = 5
+"""Seconds between the sweep's questions about one turn."""
+
+
+def join(tx: Transaction, turn: TurnRow, *, bounded: bool) -> None:
+    """If the queue is full, the transaction is undone and leaves no trace."""
+    held = None if turn.ephemeral else turn.conversation_id
+    ahead = waiting_for(tx, held) if held else []
+    row = QueueRow(
+        turn_id=turn.id, number=turn.number, task_queue=turn.task_queue, conversation_id=held, place="behind"
+    )
+    row.idle, row.check_at = False, time.time() + CHECK_AFTER
+    tx.db.add(row)
+    if not ahead:
+        _take_conversation(tx, turn, row)
+    if row.place == "ready":
+        grant(tx, turn.task_queue, awake=turn.id)
+    if not bounded or row.place not in PENDING:
+        return
+    bound = tx.settings.max_pending
+    if (seat := _free_number(tx, turn.task_queue, QueueRow.seat, bound)) is None:
+        raise QueueFull(f"{bound} turns are already waiting. Try again shortly, or raise PERDURE_MAX_PENDING.")
+    if len(ahead) > bound // 2:
+        raise QueueFull(
+            f"{len(ahead) - 1} turns are already waiting for conversation {held!r}, which is its share of the "
+            "queue. Try again when its current turn has ended."
+        )
+    row.seat = seat
+
+
+def want_slot(tx: Transaction, turn: TurnRow, wanted: bool, *, awake: bool = False) -> bool:
+    """Ask for a slot, at the front of the queue, or give it up. Says whether the turn has one.
+
+    If it gets one later, or now but is not `awake` to hear so, its workflow is woken.
+    """
+    row = _row(tx, turn.id)
+    row.idle = not wanted
+    return _review(tx, tx.root(turn), turn.id if awake else None) and wanted
+
+
+def leave(tx: Transaction, turn: TurnRow) -> None:
+    """Pass an ended turn's conversation and slot on."""
+    row = _row(tx, turn.id)
+    tx.db.delete(row)
+    if row.conversation_id and row.place != "behind" and (behind := waiting_for(tx, row.conversation_id)):
+        if moved_to := tx.db.get_one(ConversationRow, row.conversation_id).continued_in:
+            for each in behind:
+                each.conversation_id = tx.turn(each.turn_id).conversation_id = moved_to
+        _take_conversation(tx, tx.turn(behind[0].turn_id), _row(tx, behind[0].turn_id))
+        if behind[0].task_queue != turn.task_queue or turn.root_id:
+            grant(tx, behind[0].task_queue)
+    if turn.root_id:
+        _review(tx, tx.root(turn))
+    else:
+        grant(tx, turn.task_queue)
+
+
+def grant(tx: Transaction, task_queue: str, *, awake: str | None = None) -> None:
+    """Give each free slot to the turn at the front. One that another transaction has locked is left to that one."""
+    front = select(QueueRow).where(QueueRow.task_queue == task_queue).order_by(QueueRow.number).limit(1)
+    for place in ("returning", "ready"):
+        while row := tx.db.scalar(
+            front.where(QueueRow.place == place).with_for_update(skip_locked=True),
+            execution_options={"populate_existing": True},
+        ):
+            if (slot := _free_number(tx, task_queue, QueueRow.slot, tx.settings.max_concurrent)) is None:
+                return
+            row.place, row.slot, row.seat = "running", slot, None
+            children = select(QueueRow).join(TurnRow, TurnRow.id == QueueRow.turn_id)
+            for each in (row, *tx.db.scalars(children.where(TurnRow.root_id == row.turn_id))):
+                if not each.idle and each.turn_id != awake:
+                    inbox.post(tx, each.turn_id, "wake")
+
+
+def waiting_for(tx: Transaction, conversation_id: str) -> list[QueueRow]:
+    """The turn that holds the conversation, and those behind it, in order."""
+    query = select(QueueRow).where(QueueRow.conversation_id == conversation_id).order_by(QueueRow.number)
+    return list(tx.db.scalars(query))
+
+
+def count(tx: Transaction, *places: Place) -> int:
+    here = (QueueRow.task_queue == tx.settings.task_queue, QueueRow.place.in_(places))
+    return tx.db.scalars(select(func.count()).where(*here)).one()
+
+
+def oldest_wait(tx: Transaction) -> float:
+    pending = select(func.min(TurnRow.created_at)).join(QueueRow, QueueRow.turn_id == TurnRow.id)
+    oldest = tx.db.scalar(pending.where(QueueRow.task_queue == tx.settings.task_queue, QueueRow.place.in_(PENDING)))
+    return time.time() - oldest if oldest else 0
+
+
+def _row(tx: Transaction, turn_id: str) -> QueueRow:
+    tx.db.flush()
+    return tx.db.get_one(QueueRow, turn_id, with_for_update=tx.locks or None, populate_existing=tx.locks)
+
+
+def _review(tx: Transaction, root: TurnRow, awake: str | None = None) -> bool:
+    """A turn and its children share one slot, and need it while any of them has work of its own."""
+    row, members = _row(tx, root.id), [root, *tx.descendants(root)]
+    parents = {member.parent_id for member in members}
+    has_work = any(member.id not in parents and not _row(tx, member.id).idle for member in members)
+    if has_work and row.place == "aside":
+        row.place = "returning"
+    elif not has_work and row.place in ("ready", "returning", "running"):
+        row.place, row.slot, row.seat = "aside", None, None
+    if row.place != "running":
+        grant(tx, root.task_queue, awake=awake)
+    return row.place == "running"
+
+
+def _take_conversation(tx: Transaction, turn: TurnRow, row: QueueRow) -> None:
+    """Start from the conversation as it now stands. Nothing else changes it until this turn ends."""
+    head, tokens = None, 0
+    if conversation := tx.db.get(ConversationRow, turn.conversation_id):
+        head, tokens = conversation.head, conversation.context_tokens
+        turn.base_revision, turn.tree = conversation.revision, conversation.tree
+    if turn.has_message:
+        text = tx.db.get_one(RequestRow, turn.id).body.message
+        head = turn.task = transcript.append(tx, turn.tree, head, [Message(role="user", content=text)])
+        tokens += len(text) // 4
+    turn.first_step = Step(head=head, context_tokens=tokens)
+    row.place = "child" if turn.parent_id else "aside" if row.idle else "ready"
+
+
+def _free_number(tx: Transaction, task_queue: str, kind: InstrumentedAttribute[int | None], bound: int) -> int | None:
+    """A slot or a seat that no turn has, and that no other transaction is about to take."""
+    places = ["running"] if kind is QueueRow.slot else PENDING
+    held = select(kind).where(QueueRow.task_queue == task_queue, QueueRow.place.in_(places), kind.is_not(None))
+    taken = set(tx.db.scalars(held))
+    free = (number for number in range(bound) if number not in taken)
+    for number in itertools.islice(free, max(bound - len(taken), 0)):
+        # Another transaction may have taken it and committed since the first look.
+        if tx.lock(task_queue, kind.key, number, wait=False) and not (
+            tx.locks and tx.db.execute(held.where(kind == number)).first()
+        ):
+            return number
+    return None

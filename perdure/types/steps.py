@@ -1,0 +1,114 @@
+"""How far a turn has got. All of it is in Temporal's history, so all of it is small.
+
+A text of ordinary size travels whole, to be read in the Temporal UI. A long one is cut in the middle, and `whole`
+is the hash under which the store has the rest.
+"""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from perdure.types.messages import Function, Message, Omittable, ToolCall, ToolResult, Usage
+from perdure.types.turns import Checkpoint
+
+INLINE_CHARS = 8_000
+INLINE_CHARS_A_STEP = 64_000
+MAX_CALLS_A_STEP = 256
+
+
+class Call(BaseModel, frozen=True):
+    """A tool call, and how to run it."""
+
+    key: str
+    """Names the call's receipt, approval, events and child workflow, since providers reuse call ids."""
+    id: str
+    tool: str
+    arguments: str
+    whole: Omittable[str] = None
+    kind: Literal["read", "write", "sleep", "delegate"]
+    approval: Omittable[Literal["ask", "operator"]] = None
+    refusal: Omittable[str] = None
+    """Why the call must not run: the model is told this instead."""
+    inline: int = INLINE_CHARS
+    """How much of its arguments and result travels inline."""
+
+    @property
+    def tool_call(self) -> ToolCall:
+        return ToolCall(id=self.id, function=Function(name=self.tool, arguments=self.arguments))
+
+
+class CallResult(ToolResult, frozen=True):
+    whole: Omittable[str] = None
+    length: int = 0
+    """Of the whole content."""
+    usage: Omittable[Usage] = None
+    """What a delegated task spent."""
+
+
+class NewMessage(BaseModel, frozen=True):
+    """A message on its way into the transcript."""
+
+    message: Message
+    whole: Omittable[str] = None
+
+
+class Steering(NewMessage, frozen=True):
+    id: str
+    is_notice: bool = False
+    """Whether it comes from perdure, and so is never a task of its own."""
+
+
+class ModelReply(BaseModel, frozen=True):
+    text: str
+    calls: list[Call]
+    cut_off: bool
+
+
+class Step(BaseModel, frozen=True):
+    """The part of the checkpoint that becomes messages when the turn ends."""
+
+    iteration: int = 0
+    asks: int = 0
+    """How many model calls, summaries included, have been answered. It numbers the next one's receipt."""
+    head: str | None = None
+    """The transcript's last message: the reply, if there is one and it is not empty."""
+    new: list[NewMessage] = []
+    """What the next model call adds after the head."""
+    reply: Omittable[ModelReply] = None
+    results: dict[str, CallResult] = {}
+    usage: Usage = Usage()
+    """The turn's, less that of the children in `results`."""
+    context_tokens: int = 0
+
+    @property
+    def calls(self) -> list[Call]:
+        return self.reply.calls if self.reply else []
+
+    @property
+    def pending(self) -> list[Call]:
+        return [call for call in self.calls if call.key not in self.results]
+
+    @property
+    def spent(self) -> Usage:
+        return sum((result.usage for result in self.results.values() if result.usage), self.usage)
+
+    def result_messages(self) -> list[NewMessage]:
+        """In call order."""
+        finished = ((call, result) for call in self.calls if (result := self.results.get(call.key)))
+        return [
+            NewMessage(message=Message(role="tool", content=result.content, tool_call_id=call.id), whole=result.whole)
+            for call, result in finished
+        ]
+
+    def as_checkpoint(self) -> Checkpoint:
+        if self.reply is None:
+            return Checkpoint(iteration=self.iteration, head=self.head)
+        tool_calls = [call.tool_call for call in self.calls]
+        return Checkpoint(
+            phase="awaiting_tools" if tool_calls else "final_response",
+            iteration=self.iteration,
+            head=self.head,
+            assistant_message=Message(role="assistant", content=self.reply.text, tool_calls=tool_calls or None),
+            completed_tool_results=[each.message for each in self.result_messages()],
+            pending_tool_calls=[call.tool_call for call in self.pending],
+        )

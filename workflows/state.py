@@ -1,0 +1,262 @@
+"""The checkpoint: all that a turn needs in order to take its next step. It is pure, and is told the time."""
+
+import random
+from itertools import takewhile
+
+from pydantic import BaseModel
+
+from perdure.types.messages import Message
+from perdure.types.payloads import (
+    Beginning,
+    Draft,
+    Ending,
+    Failure,
+    Limits,
+    ModelCall,
+    ModelResult,
+    Report,
+    Standing,
+    Start,
+    ToolOrder,
+)
+from perdure.types.steps import Call, CallResult, NewMessage, Steering, Step
+from perdure.types.turns import PauseReason
+from perdure.types.waits import OpenWait, Resolution
+from perdure.workflows import rules
+from perdure.workflows.waits import Waits, result_of
+
+SIDE_BY_SIDE = 16
+CROWDED = 0.8
+MAX_OVERFLOWS = 2
+MAX_UNKNOWN_OUTCOMES = 3
+TOO_MANY_UNKNOWN = (
+    f"{MAX_UNKNOWN_OUTCOMES} tool calls have an unknown outcome; a tool may be killing its worker. "
+    "Check what they did, then retry the turn."
+)
+
+
+class TurnState(BaseModel, extra="allow"):
+    conversation_id: str = ""
+    searchable: bool = False
+    start: Start | None = None
+    """The pinned plan and budgets. None until the turn has had its conversation and a slot."""
+    model: str | None = None
+    """Set where an operator has replaced the plan's."""
+    deadline: float | None = None
+
+    step: Step = Step()
+    answer: list[str] = []
+    ending: Ending | None = None
+
+    fallback: str | None = None
+    window: int | None = None
+    """Set where the model has shown that its window is not the plan's."""
+    draft: Draft | None = None
+    overflows: int = 0
+    streaks: rules.Streaks = rules.Streaks()
+    unknown_outcomes: int = 0
+    children: int = 0
+
+    waits: Waits = Waits()
+    has_slot: bool = False
+    shutting_down: bool = False
+    approved: dict[str, Resolution] = {}
+    always: dict[str, Resolution] = {}
+    """By tool, the answers that hold for the rest of the turn."""
+    decided: list[tuple[Call, CallResult]] = []
+    steering: list[Steering] = []
+    steer_signals: int = 0
+
+    @property
+    def pinned(self) -> Start:
+        assert self.start
+        return self.start
+
+    def begin(self, beginning: Beginning, now: float) -> None:
+        self.conversation_id, self.searchable = beginning.conversation_id, beginning.searchable
+        carried = self.model_validate(beginning.taken_over or {})
+        carried.waits.offered = self.waits.offered
+        for name in carried.model_fields_set:
+            setattr(self, name, getattr(carried, name))
+        early, self.steering = self.steering, list(beginning.steering)
+        for message in early:
+            self.steer(message)
+        self.hear(beginning.standing, now)
+
+    # The model.
+
+    def ask(self) -> ModelCall:
+        return ModelCall(
+            plan=self.pinned.plan,
+            model=self.model or self.pinned.model,
+            fallback=self.fallback,
+            step=self.step,
+            steering=list(self.steering),
+            draft=self.draft,
+        )
+
+    def take(self, result: ModelResult) -> None:
+        self.step, self.draft = result.step, result.draft
+        self.steering = [message for message in self.steering if message.id not in result.seen]
+        if self.pinned.only_compacts and not self.draft:
+            self.ending = Ending(reason="completed")
+
+    def fail(self, failure: Failure, now: float) -> None:
+        """Compact, fall back or pause where that can help, and otherwise end."""
+        kind = failure.kind
+        if kind == "overflow" and self.overflows < MAX_OVERFLOWS:
+            self.overflows, self.window = self.overflows + 1, failure.window or self.window
+            self._compact()
+        elif failure.fallback:
+            self.fallback = failure.fallback
+        # A compaction on request fails, so as not to block its conversation.
+        elif kind == "overflow" or kind == "rejected" or (kind == "compaction" and self.pinned.only_compacts):
+            self.ending = Ending(reason="failed", error=failure.message)
+        else:
+            tries_again = kind == "provider" or (kind != "internal" and self.fallback is not None)
+            delay = self.pinned.limits.retry_paused_after * random.Random(now).uniform(0.75, 1.25) if tries_again else 0
+            self.fallback = None
+            self.pause(kind, failure.message, now, delay)
+
+    # The tools.
+
+    def next_calls(self, now: float) -> list[ToolOrder]:
+        """What may start now. Neighbours that only read run side by side, and any other call alone, in its place."""
+        first = self.step.pending[0]
+        if first.approval and first.key not in self.approved:
+            self._ask_approval(first, now)
+            return []
+        batch = list(takewhile(_only_reads, self.step.pending[:SIDE_BY_SIDE])) or [first]
+        room = self.pinned.limits.max_children - self.children
+        delegating = min(sum(call.kind == "delegate" for call in self.step.pending), max(room, 1))
+        limits = rules.share(self.pinned.limits, self.step.spent, delegating) if delegating else None
+        return [order for call in batch if (order := self._order(call, limits))]
+
+    def record(self, call: Call, outcome: CallResult | OpenWait) -> None:
+        if isinstance(outcome, CallResult):
+            self.step = self.step.model_copy(update={"results": self.step.results | {call.key: outcome}})
+        else:
+            self.waits.add(outcome)
+
+    def finish_step(self, now: float) -> None:
+        """Every call has its result: end the turn, or make ready for the next model call."""
+        step, reply = self.step, self.step.reply
+        assert reply
+        said = [*self.answer, step.head] if step.head and reply.text.strip() else self.answer
+        if reply.text.strip() and not reply.calls and not reply.cut_off:
+            self.ending = Ending(reason="completed", answer=said)
+            return
+        verdict = self.streaks.judge(step)
+        self.ending = verdict if isinstance(verdict, Ending) else rules.over_budget(self.pinned.limits, step)
+        if self.ending:
+            return
+        note = [NewMessage(message=Message(role="user", content=verdict))] if isinstance(verdict, str) else []
+        self.step = Step(
+            iteration=step.iteration + 1,
+            asks=step.asks,
+            head=step.head,
+            new=[*step.result_messages(), *note],
+            usage=step.spent,
+            context_tokens=step.context_tokens + sum(result.length for result in step.results.values()) // 4,
+        )
+        self.answer = said if reply.cut_off else []
+        self.approved, self.overflows, self.fallback = {}, 0, None
+        self._compact_if_crowded()
+        self.unknown_outcomes += sum(result.outcome == "unknown" for result in step.results.values())
+        if self.unknown_outcomes >= MAX_UNKNOWN_OUTCOMES:
+            self.unknown_outcomes = 0
+            self.pause("unknown_outcome", TOO_MANY_UNKNOWN, now)
+
+    # Waiting.
+
+    def must_wait(self, now: float) -> bool:
+        """A shutdown takes over any other pause. Children are calls in flight, and pause by themselves."""
+        paused = any(wait.reason == "shutdown" for wait in self.waits.of("pause"))
+        if self.shutting_down and not paused and not self.waits.of("child"):
+            self.pause("shutdown", None, now)
+        return bool(self.waits.open or self.decided or not self.has_slot)
+
+    def report(self, now: float) -> Report:
+        for wait in self.waits.of("sleep") if self.steering else ():
+            self.waits.offer(Resolution(key=wait.key))
+        waits, answers = list(self.waits.open.values()), self.waits.answers(now)
+        return Report(waits=waits, answers=answers, decided=list(self.decided), needs_start=self.start is None)
+
+    def hear(self, standing: Standing, now: float) -> None:
+        self.has_slot, self.decided = standing.has_slot, []
+        if standing.start and self.start is None:
+            self.start, seconds = standing.start, standing.start.limits.max_seconds
+            self.deadline = self.deadline or (now + seconds if seconds else None)
+            self.step = self.step if self.step.asks else standing.start.step
+            self._compact_if_crowded()
+        for answer in standing.answers:
+            if wait := self.waits.close(answer.key):
+                self._settle(wait, answer, now)
+
+    def pause(self, reason: PauseReason, error: str | None, now: float, delay: float = 0) -> None:
+        for wait in self.waits.of("pause"):
+            self.waits.close(wait.key)
+        # The time keeps the key apart from those of the run before a reset.
+        key, deadline = f"pause-{reason}-{now:.6f}", now + delay if delay else None
+        self.waits.add(OpenWait(key=key, kind="pause", since=now, deadline=deadline, reason=reason, text=error))
+
+    def resume(self, model: str | None) -> None:
+        self.shutting_down = False
+        self._change_model(model)
+        for wait in self.waits.of("pause"):
+            self.waits.offer(Resolution(key=wait.key))
+
+    def steer(self, message: Steering) -> None:
+        if all(message.id != each.id for each in self.steering):
+            self.steering.append(message)
+
+    def _ask_approval(self, call: Call, now: float) -> None:
+        wait, answer = OpenWait(key=call.key, kind="approval", since=now, call=call), self.always.get(call.tool)
+        if answer and not (answer.approved and call.approval == "operator"):  # an operator's is never waived
+            self._settle(wait, answer, now)
+        else:
+            self.waits.add(wait)
+
+    def _order(self, call: Call, limits: Limits | None) -> ToolOrder | None:
+        refusal, most = call.refusal, self.pinned.limits.max_children
+        if call.kind == "delegate" and self.children >= most:
+            refusal = f"A turn may delegate at most {most} tasks. Do the rest yourself."
+        elif call.kind == "delegate" and limits is None:
+            refusal = "The turn's budget is used up, so this task was not delegated."
+        if refusal:
+            self._decide(call, CallResult(content=refusal, outcome="error"))
+            return None
+        if call.kind != "delegate":
+            return ToolOrder(plan=self.pinned.plan, call=call)
+        self.children += 1
+        return ToolOrder(plan=self.pinned.plan, call=call, model=self.model or self.pinned.model, limits=limits)
+
+    def _settle(self, wait: OpenWait, answer: Resolution, now: float) -> None:
+        if wait.call is None:
+            self._change_model(answer.model)
+        elif result := result_of(wait, answer, now):
+            self._decide(wait.call, result)
+        else:
+            self.approved[wait.key] = answer
+        if wait.call and answer.always:
+            self.always[wait.call.tool] = answer
+
+    def _decide(self, call: Call, result: CallResult) -> None:
+        self.decided.append((call, result))
+        self.record(call, result)
+
+    def _change_model(self, model: str | None) -> None:
+        if model:
+            self.model, self.window = model, None
+
+    def _compact_if_crowded(self) -> None:
+        window = self.window or self.pinned.limits.context_tokens
+        if self.step.reply is None and (self.pinned.only_compacts or self.step.context_tokens > CROWDED * window):
+            self._compact()
+
+    def _compact(self) -> None:
+        self.draft = Draft(window=self.window or self.pinned.limits.context_tokens)
+
+
+def _only_reads(call: Call) -> bool:
+    return call.kind in ("read", "delegate") and not call.approval
