@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 from playwright.async_api import async_playwright, expect
+from sqlalchemy import create_engine
 
 from tests.project import OFFLINE, PIP, ROOT, THEIRS, Project
 from tests.scripted_model import ScriptedModel
@@ -59,6 +60,14 @@ def each_database(request, project):
     if request.param == "postgres":
         project.values["database_url"] = request.getfixturevalue("postgres").new_database()
     return request.param
+
+
+@pytest.fixture
+def sql(each_database, project):
+    """An engine on the project's store, on each database."""
+    engine = create_engine(project.settings().store_url.replace("postgresql:", "postgresql+psycopg:"))
+    yield engine
+    engine.dispose()
 
 
 @pytest.fixture

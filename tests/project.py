@@ -80,6 +80,10 @@ class Project:
                 stderr=output,
                 start_new_session=True,
             )
+        return self.adopt(process, log)
+
+    def adopt(self, process, log):
+        """Have a process ended with the test, and its log shown."""
         process.log = log
         self._processes.append(process)
         return process

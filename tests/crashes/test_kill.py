@@ -1,6 +1,7 @@
 """After `kill -9`, a turn goes on from its last receipt."""
 
 import asyncio
+import signal
 import threading
 
 from tests.project import eventually, first, is_gone, kinds_of, messages_of, results_of, settled
@@ -99,3 +100,20 @@ async def test_a_turn_accepted_just_before_its_caller_died_is_started_by_the_swe
     project.worker()
 
     assert (await settled(client, turn)).answer == "Found."
+
+
+async def test_a_frozen_workers_call_may_still_be_running_and_its_late_result_is_shown(client, project, model, ledger):
+    model.script(call("slow_write"), call("sleep", seconds=3600), say("It went through."))
+    frozen = project.worker()
+    turn = await client.start("Pay.")
+    await eventually(ledger)
+    frozen.send_signal(signal.SIGSTOP)
+    project.worker()
+    told = await first(client, turn, "TOOL_CALL_RESULT")
+    assert "may still be running" in told.content and "do not repeat" in told.content
+    await first(client, turn, "tool_started", after=told.id)
+    (project.folder / "go").touch()
+    frozen.send_signal(signal.SIGCONT)
+    done = await client.result(turn.id)
+    assert [(late.tool, late.content) for late in done.late_results] == [("slow_write", "held")]
+    assert "has now finished" in model.requests[2].messages[-1]["content"] and len(ledger()) == 1

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from perdure import Unavailable
-from tests.project import eventually, kinds_of, results_of, settled
+from tests.project import eventually, is_gone, kinds_of, results_of, settled
 from tests.scripted_model import call, say
 from tests.servers import Postgres, Temporal
 
@@ -53,3 +53,18 @@ async def test_a_connection_that_temporal_renews_is_no_outage(project, tmp_path)
                     await client.check()
 
             assert await asyncio.gather(*(keep_checking() for _ in range(32)), return_exceptions=True) == [None] * 32
+
+
+async def test_a_stop_works_while_temporal_is_down_and_reaches_the_workflow_later(project, model, ledger, tmp_path):
+    model.script(call("shell", command="echo $$ >> ledger; sleep 600"))
+    with Temporal(tmp_path / "temporal") as temporal:
+        async with project.client(temporal_address=temporal.address, shutdown_grace=0) as client:
+            turn = await client.start("Go.")
+            [pid] = await eventually(ledger)
+            temporal.kill()
+            assert await client.stop(turn.id)
+            await eventually(lambda: is_gone(int(pid)))
+            assert "interrupted" in (await results_of(client, turn))[0]
+            temporal.start()
+            project.values["temporal_address"] = temporal.address
+            assert (await (await project.workflow(turn.id)).result())["end_reason"] == "stopped"

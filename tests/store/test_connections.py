@@ -1,12 +1,18 @@
-"""On PostgreSQL, a lost connection and the notifications lost with it are recovered from."""
+"""On PostgreSQL, a lost connection, a frozen server and a failover are recovered from."""
 
 import asyncio
 import threading
 
+import psutil
 import psycopg
+import pytest
 
-from tests.project import first, log_of
+from perdure import Conflict, Unavailable
+from perdure.store import admission, database
+from perdure.types.turns import TurnRequest
+from tests.project import eventually, finish, first, log_of
 from tests.scripted_model import say
+from tests.servers import Postgres
 
 OTHERS = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND pid <> %s"
 
@@ -26,3 +32,62 @@ async def test_a_reader_misses_nothing_when_every_connection_is_cut(project, pos
 
         assert await reader == await log_of(worker, turn)
         assert (await client.turn(turn.id)).answer == "One two three." and len(model.requests) == 1
+
+
+async def test_a_frozen_server_gives_callers_an_error_and_is_used_again_once_it_thaws(project, tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "DEADLINE", 1)
+    with Postgres(tmp_path / "postgres") as postgres:
+        async with project.client(worker=False, database_url=postgres.new_database()) as client:
+            turn = await client.start("Go.")
+            await client.turn(turn.id)
+            server = psutil.Process(postgres.process.pid)
+            frozen = [server, *server.children()]
+            try:
+                for each in frozen:
+                    each.suspend()
+                for call in (client.turn(turn.id), client.start("More.")):
+                    with pytest.raises(Unavailable, match="has not answered"):
+                        await call
+            finally:
+                for each in frozen:
+                    each.resume()
+            monkeypatch.undo()
+            assert [each.id for each in (await client.turns()).items] == [turn.id]
+
+
+async def test_a_primary_that_is_read_only_for_a_while_is_waited_out(project, postgres, model, caplog):
+    url = project.values["database_url"] = postgres.new_database()
+    release = threading.Event()
+    model.script(say("Said once.", hold=release))
+    async with project.client() as client:
+        turn = await client.start("Go.")
+        await first(client, turn, "TEXT_MESSAGE_CONTENT")
+        with psycopg.connect(url, autocommit=True) as connection:
+            alter = f"ALTER DATABASE {connection.info.dbname} SET default_transaction_read_only = "
+            connection.execute(alter + "on")
+            connection.execute(OTHERS, [connection.info.backend_pid])
+            release.set()
+            await eventually(lambda: "read-only transaction" in caplog.text)
+            connection.execute(alter + "off")
+        assert (await client.result(turn.id)).answer == "Said once." and len(model.requests) == 1
+
+
+async def test_a_transaction_that_is_stuck_in_one_conversation_holds_up_no_other(project, postgres, model):
+    project.values["database_url"] = postgres.new_database()
+    model.respond = lambda request: say("A few words.", delay=0.03)
+    stuck, release = threading.Event(), threading.Event()
+
+    def accept_and_freeze(tx):
+        admission.accept(tx, admission.Route("", project.values["task_queue"]), TurnRequest(message="Frozen."))
+        stuck.set()
+        release.wait(60)
+        raise Conflict
+
+    async with project.client() as client, project.client(worker=False) as other:
+        frozen = asyncio.create_task(other._store.write(accept_and_freeze))
+        await eventually(stuck.is_set)
+        try:
+            assert (await finish(client)).answer == "A few words." and not frozen.done()
+        finally:
+            release.set()
+            await asyncio.gather(frozen, return_exceptions=True)

@@ -4,19 +4,12 @@ import asyncio
 import threading
 
 import pytest
-from sqlalchemy import create_engine, select, text
+from sqlalchemy import select, text
 
 from perdure import Conflict, InvalidRequest, NotFound
 from perdure.store.schema import Row
 from tests.project import eventually, finish, kinds_of, log_of, settled
 from tests.scripted_model import call, say
-
-
-@pytest.fixture
-def sql(each_database, project):
-    engine = create_engine(project.settings().store_url.replace("postgresql:", "postgresql+psycopg:"))
-    yield engine
-    engine.dispose()
 
 
 def everything(sql):

@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 
-from tests.project import finish, kinds_of, messages_of, results_of, settled
-from tests.scripted_model import call, say
+from tests.project import eventually, finish, kinds_of, messages_of, results_of, settled
+from tests.scripted_model import call, fail, say
 from tests.servers import Temporal
+from tests.turns.test_delegation import team
 
 
 @pytest.fixture(scope="module")
@@ -63,3 +64,21 @@ async def test_a_bare_stop_signal_is_never_lost_at_a_boundary(client, project, m
         return (await settled(client, turn)).status
 
     assert await asyncio.gather(*(stop_after(0.5 + 0.13 * n) for n in range(8))) == ["stopped"] * 8
+
+
+async def test_a_turn_that_only_pauses_and_retries_also_moves_to_new_runs(project, model):
+    model.respond = lambda request: fail(503, "down")
+    async with project.client(retry_for=0, retry_paused_after=0.1) as client:
+        turn = await client.start("Go.")
+        await eventually(lambda: len(model.requests) > 5)
+        assert len((await (await project.workflow(turn.id)).fetch_history()).events) < 40
+        model.respond = lambda request: say("Back.")
+        assert (await client.result(turn.id)).answer == "Back." and await is_a_later_run(project, turn)
+
+
+async def test_a_child_outlives_its_parents_run(client, project, model):
+    team(model, lambda request: call("shell", command="true") if len(request.messages) == 1 else say("Helped."))
+    turn = await finish(client, approval="ask")
+    assert await is_a_later_run(project, turn)
+    assert (await settled(client, await client.approve(turn.id, turn.approvals[0].id))).answer == "All done."
+    assert await results_of(client, turn) == ["Helped."]

@@ -1,4 +1,4 @@
-"""The bounded queue, and each conversation's line."""
+"""The bounded queue, and the order of each conversation's turns."""
 
 import asyncio
 import threading
@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import perdure
+from perdure.worker import sweeper
 from tests.project import eventually, finish, first, settled
 from tests.scripted_model import call, say
 
@@ -76,3 +77,15 @@ async def test_an_ephemeral_turn_reads_the_conversation_saves_nothing_and_does_n
 
     assert review.answer == "A review." and await client.conversation("c") == before
     assert [each["content"] for each in model.requests[2].messages] == ["Remember this.", "Noted.", "Review."]
+
+
+async def test_turns_on_a_task_queue_with_no_worker_take_no_slot_from_others_and_get_no_signals(project, model):
+    model.script(say("Done."))
+    nowhere = f"nowhere-{project.values['task_queue']}"
+    async with project.client(worker=False, task_queue=nowhere, max_concurrent=1) as stranded:
+        turn = await stranded.start("Never.")
+    async with project.client(max_concurrent=1) as client:
+        assert (await finish(client)).answer == "Done."
+        await asyncio.sleep(2 * sweeper.EVERY)
+    history = await (await project.workflow(turn.id)).fetch_history()
+    assert not [event for event in history.events if event.HasField("workflow_execution_signaled_event_attributes")]
