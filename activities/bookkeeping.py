@@ -1,8 +1,10 @@
 """The local activities. Each is one transaction of the store, and safe to run again."""
 
+import asyncio
 import json
 import logging
 import time
+from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 from temporalio import activity
@@ -14,6 +16,7 @@ from perdure.errors import InvalidRequest, explain
 from perdure.store import admission, blobs, delegation, ending, receipts, requests, steering, waits
 from perdure.store.transaction import Transaction
 from perdure.text import clean
+from perdure.tools import default_prompt, stop_commands
 from perdure.types.payloads import Begin, Beginning, Ending, Outcome, Plan, Report, Standing, Steer, ToolOrder
 from perdure.types.steps import CallResult, Steering
 from perdure.types.turns import UserText, is_id
@@ -30,7 +33,9 @@ class Bookkeeping:
         async with attempting(self.services) as turn_id:
             if not is_id(turn_id):
                 raise InvalidRequest("A turn's workflow id must be at most 200 characters, with no '/'.")
-            beginning = await self.services.store.write(_begin, self.services, turn_id, order)
+            services, prompt = self.services, None
+            while isinstance(beginning := await services.store.write(_begin, services, turn_id, order, prompt), Plan):
+                prompt = await asyncio.to_thread(default_prompt, services.settings, Path(beginning.workspace))
             logs.bind(conversation_id=beginning.conversation_id)
             logger.info("The turn has begun.")
             return beginning
@@ -65,14 +70,19 @@ class Bookkeeping:
     async def end(self, how: Ending) -> Outcome:
         async with attempting(self.services) as turn_id:
             outcome = await self.services.store.write(ending.end, turn_id, how)
+            if outcome.end_reason == "stopped":
+                await asyncio.to_thread(stop_commands, self.services.settings, turn_id)
             logs.bind(conversation_id=outcome.conversation_id)
             logger.info("The turn has ended: %s. %s", outcome.end_reason, outcome.error or "")
             return outcome
 
 
-def _begin(tx: Transaction, services: Services, turn_id: str, order: Begin) -> Beginning:
-    turn = admission.begin(tx, services.route, turn_id, order, services.planner)
-    taken_over = requests.row(tx, turn_id).taken_over
+def _begin(tx: Transaction, services: Services, turn_id: str, order: Begin, prompt: str | None) -> Beginning | Plan:
+    """The plan, if it needs a description of the project. Making one is too slow for a transaction."""
+    turn, request = admission.begin(tx, services.route, turn_id, order, services.planner), requests.row(tx, turn_id)
+    if request.plan and not requests.pin_prompt(tx, turn, prompt):
+        return request.plan
+    taken_over = request.taken_over
     return Beginning(
         conversation_id=turn.conversation_id,
         searchable=services.searchable,

@@ -11,6 +11,7 @@ from perdure.store import asks, blobs, transcript
 from perdure.store.transaction import Transaction
 from perdure.store.writer import Stream
 from perdure.text import cut
+from perdure.tools import specs_for
 from perdure.types.events import Event, Frames
 from perdure.types.messages import Message, Usage
 from perdure.types.payloads import ModelCall, ModelResult, Plan
@@ -35,7 +36,7 @@ class ModelCalls:
             attempt, context, new = opened
             tools = {name: tool for name in plan.tools if (tool := services.toolbox.get(name))}
             encoded = services.endpoint.encode([*context.messages, *new], None)
-            specs = [tool.spec for tool in tools.values()]
+            specs = specs_for(call.model, tools.values())
             request = provider.Ask(call.model, plan.system_prompt, encoded, specs, plan.cache_scope)
             reply, frames = await self._stream(attempt, request)
             calls = review(reply, attempt.message_id, tools, plan, services.settings)

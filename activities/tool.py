@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import threading
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from temporalio import activity
@@ -12,7 +13,7 @@ from perdure import metrics
 from perdure.activities.attempts import again, attempting
 from perdure.activities.services import Services
 from perdure.activities.tool_output import ToolOutput
-from perdure.store import receipts
+from perdure.store import Store, receipts, seen
 from perdure.store.transaction import Sealed
 from perdure.tools import Tool, ToolContext, TransientError
 from perdure.types.events import custom
@@ -28,6 +29,7 @@ class ToolCalls:
 
     def __init__(self) -> None:
         self._running: dict[str, asyncio.Task[CallResult]] = {}
+        self._late: set[asyncio.Task[None]] = set()
 
     @activity.defn
     async def run_tool(self, order: ToolOrder) -> CallResult:
@@ -48,7 +50,7 @@ class ToolCalls:
 
     async def finish(self) -> None:
         """Wait for the calls whose attempts Temporal gave up on. Each heeds the drain by itself."""
-        await asyncio.gather(*self._running.values(), return_exceptions=True)
+        await asyncio.gather(*self._running.values(), *self._late, return_exceptions=True)
 
     async def _call(self, turn_id: str, plan: Plan, call: Call) -> CallResult:
         services, tool = self.services, self.services.toolbox.get(call.tool)
@@ -62,7 +64,7 @@ class ToolCalls:
         progress = ToolOutput(services.store.writer, turn_id, call.key, services.settings.secrets)
         try:
             gone = ToolResult(content=f"The tool {call.tool!r} is no longer available.", outcome="error")
-            result = await self._supervise(tool, turn_id, plan, call.key, permit, progress) if tool else gone
+            result = await self._supervise(tool, turn_id, plan, call, permit, progress) if tool else gone
         except TransientError as error:
             result = await self._retry_or_report(turn_id, call, error)
         finally:
@@ -70,11 +72,11 @@ class ToolCalls:
         return await services.store.persist(receipts.finish, turn_id, call, result, events)
 
     async def _supervise(
-        self, tool: Tool, turn_id: str, plan: Plan, key: str, permit: receipts.Permit, progress: ToolOutput
+        self, tool: Tool, turn_id: str, plan: Plan, call: Call, permit: receipts.Permit, progress: ToolOutput
     ) -> ToolResult:
         """Run the tool until it returns, the turn ends, or this worker has to leave it."""
         context = ToolContext(
-            idempotency_key=key,
+            idempotency_key=call.key,
             turn_id=turn_id,
             conversation_id=plan.conversation_id,
             metadata=plan.metadata,
@@ -83,6 +85,8 @@ class ToolCalls:
             progress=progress,
             stopping=threading.Event(),
             resumed=permit.resumed,
+            seen=_Seen(self.services.store, f"/{turn_id}" if plan.ephemeral else plan.conversation_id),
+            on_late=lambda result: self._record_late(turn_id, call, result),
         )
         started = time.monotonic()
         running = asyncio.create_task(tool.run(permit.arguments, context))
@@ -99,8 +103,13 @@ class ToolCalls:
         await asyncio.wait([running], timeout=5)
         if sealed in done:
             raise Sealed("The turn has ended.")
-        await self.services.store.write(receipts.let_go, turn_id, key)
+        await self.services.store.write(receipts.let_go, turn_id, call.key)
         raise again("The worker is draining.", 0)
+
+    def _record_late(self, turn_id: str, call: Call, result: ToolResult) -> None:
+        task = asyncio.create_task(self.services.store.persist(receipts.finish_late, turn_id, call, result))
+        self._late.add(task)
+        task.add_done_callback(lambda done: (self._late.discard(done), done.cancelled() or done.exception()))
 
     async def _time_to_leave(self, tool: Tool) -> None:
         """A drain leaves a command at once and a repeatable call after the grace. It waits for any other."""
@@ -119,6 +128,18 @@ class ToolCalls:
         event = custom("retrying", attempt=attempt + 1, delay=delay, reason=str(error), toolCallId=call.key)
         await self.services.store.persist(receipts.let_go, turn_id, call.key, event)
         raise again(str(error), delay)
+
+
+@dataclass(frozen=True)
+class _Seen:
+    store: Store
+    owner: str
+
+    async def get(self, path: str) -> str | None:
+        return await self.store.persist(seen.get, self.owner, path)
+
+    async def put(self, path: str, digest: str) -> None:
+        await self.store.persist(seen.put, self.owner, path, digest)
 
 
 def _recovery(tool: Tool | None) -> receipts.Recovery:

@@ -23,6 +23,7 @@ from perdure.types.payloads import Ending, Resume
 from perdure.types.turns import (
     TOO_LARGE,
     Answer,
+    Command,
     EndReason,
     Id,
     Page,
@@ -94,15 +95,14 @@ class Client:
         if problem := unpaired(history):
             raise InvalidRequest(f"history: {problem}.")
         route = await self._route()
-        return self._linked(
-            await self._store.write(
-                lambda tx: turns.view(tx, admission.accept(tx, route, request, self._planner, history))
-            )
+        turn = await self._store.write(
+            lambda tx: turns.view(tx, admission.accept(tx, route, request, self._planner, history))
         )
+        return self._linked(turn)[0]
 
     async def turn(self, turn_id: str, *, wait: float = 0) -> Turn:
         """The turn. With `wait`, hold on for up to that many seconds while it is queued or running."""
-        turn = self._linked(await self._store.read(turns.get, turn_id))
+        [turn] = self._linked(await self._store.read(turns.get, turn_id))
         if not wait or turn.status not in ("queued", "running"):
             return turn
         with suppress(TimeoutError):
@@ -145,18 +145,26 @@ class Client:
         status: Status | Sequence[Status] = (),
         reason: EndReason | PauseReason | None = None,
         conversation_id: str | None = None,
+        workspace: str | None = None,
         metadata: Mapping[str, JsonValue] | None = None,
         limit: int = 50,
         after: str | None = None,
     ) -> Page[Turn]:
-        """Turns, newest first, that match every filter. `reason` is an end reason or a pause reason."""
+        """Turns, newest first, that match every filter. `reason` is an end reason or a pause reason.
+
+        `workspace` is the absolute path at which their conversations work.
+        """
         statuses = [status] if isinstance(status, str) else list(status)
         with _checking():
             wanted = TurnFilter(
-                status=statuses, reason=reason, conversation_id=conversation_id, metadata=dict(metadata or {})
+                status=statuses,
+                reason=reason,
+                conversation_id=conversation_id,
+                workspace=workspace,
+                metadata=dict(metadata or {}),
             )
         page = await self._store.read(turns.page, wanted, limit, after)
-        return Page(items=[self._linked(turn) for turn in page.items], next=page.next)
+        return Page(items=self._linked(*page.items), next=page.next)
 
     async def stop(self, turn_id: str) -> bool:
         """End the turn and keep its work, with or without a worker. False if it had already ended."""
@@ -164,7 +172,14 @@ class Client:
             return False
         # The seal ends the running calls, so the workflow may hear of it late.
         outcome = await self._store.write(ending.end, turn_id, Ending(reason="stopped"), tell_workflow=True)
-        return outcome.end_reason == "stopped"
+        if stopped := outcome.end_reason == "stopped":
+            await asyncio.to_thread(toolkit.stop_commands, self.settings, turn_id)
+        return stopped
+
+    async def stop_command(self, turn_id: str, command_id: str) -> Command:
+        """End one of `turn.commands`, and wait a few seconds for it to go."""
+        await self._store.read(turns.has_ended, turn_id)
+        return await asyncio.to_thread(toolkit.stop_command, self.settings, turn_id, command_id)
 
     async def shutdown(self, turn_id: str) -> Turn:
         """Ask the turn to pause once its running calls have finished."""
@@ -300,8 +315,13 @@ class Client:
         if not await self._cluster.signal(turn_id, name, *args):
             raise Conflict(f"Turn {turn_id!r} has no running workflow: it has just ended, or has yet to start.")
 
-    def _linked(self, turn: Turn) -> Turn:
-        return turn.model_copy(update={"temporal_ui_url": self._cluster.link(turn.id)})
+    def _linked(self, *found: Turn) -> list[Turn]:
+        """With what the store does not know."""
+        commands = toolkit.list_commands(self.settings, *(turn.id for turn in found))
+        return [
+            turn.model_copy(update={"temporal_ui_url": self._cluster.link(turn.id), "commands": commands[turn.id]})
+            for turn in found
+        ]
 
 
 def _id(name: str, value: str | None) -> str | None:

@@ -1,8 +1,9 @@
 """What a turn pins when it starts: its request's choices, over this worker's settings."""
 
 from perdure.errors import InvalidRequest
-from perdure.settings import Settings
+from perdure.settings import EMBEDDED, Settings
 from perdure.tools import Toolbox
+from perdure.tools.toolbox import BUILT_IN
 from perdure.types.payloads import Limits, Plan
 from perdure.types.turns import TurnRequest
 
@@ -15,8 +16,12 @@ def plan(settings: Settings, toolbox: Toolbox, default_window: int, request: Tur
         name: getattr(settings, name) if getattr(request, name) is None else getattr(request, name)
         for name in ("max_steps", "max_tokens", "max_seconds")
     }
+    has_default_prompt = request.system_prompt is None and "system_prompt" not in settings.model_fields_set
+    has_files = toolbox.get("read_file") is BUILT_IN["read_file"]
     return Plan(
         model=request.model or settings.model,
+        describes_project=has_default_prompt and has_files and (request.model or settings.model) != EMBEDDED,
+        ephemeral=request.ephemeral,
         system_prompt=settings.system_prompt if request.system_prompt is None else request.system_prompt,
         tools=[name for name in offered if request.tools is None or name in request.tools],
         workspace=_workspace(settings, request.workspace or "."),

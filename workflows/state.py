@@ -190,7 +190,9 @@ class TurnState(BaseModel, extra="allow"):
             self.step = self.step if self.step.asks else standing.start.step
             self._compact_if_crowded()
         for answer in standing.answers:
+            is_news = answer.key not in self.waits.offered
             if wait := self.waits.close(answer.key):
+                self.shutting_down &= not (is_news and wait.kind == "pause")  # its `resume` signal is on the way
                 self._settle(wait, answer, now)
 
     def pause(self, reason: PauseReason, error: str | None, now: float, delay: float = 0) -> None:

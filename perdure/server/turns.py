@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from perdure.client import Client
 from perdure.server.holding import STREAMS, EventStream, hold
 from perdure.server.parameters import Paging, Perdure, Strict
-from perdure.types.turns import Answer, EndReason, Line, Page, PauseReason, Status, Turn, TurnRequest, UserText
+from perdure.types.turns import Answer, Command, EndReason, Line, Page, PauseReason, Status, Turn, TurnRequest, UserText
 
 router = APIRouter(prefix="/v1/turns", tags=["turns"])
 
@@ -81,6 +81,12 @@ async def follow_turn(
 async def stop_turn(client: Perdure, turn_id: str) -> Stopped:
     """End the turn and keep its work. `stopped` is false if it had already ended."""
     return Stopped(stopped=await client.stop(turn_id))
+
+
+@router.post("/{turn_id}/commands/{command_id}/stop")
+async def stop_command(client: Perdure, turn_id: str, command_id: str) -> Command:
+    """End a command that the turn started in the background."""
+    return await client.stop_command(turn_id, command_id)
 
 
 @router.post("/{turn_id}/shutdown")

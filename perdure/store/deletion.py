@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import delete, select
 
 from perdure.errors import Conflict
-from perdure.store import conversations, log, receipts, transcript
+from perdure.store import conversations, log, receipts, seen, transcript
 from perdure.store.schema import (
     AskRow,
     BlobRow,
@@ -43,6 +43,7 @@ def delete_conversation(tx: Transaction, conversation_id: str) -> None:
     trees = {conversations.row(tx, conversation_id).tree, *(turn.tree for turn in turns)}
     for id in {conversation_id, *(turn.conversation_id for turn in turns)}:
         tx.run(delete(ConversationRow).where(ConversationRow.id == id))
+        seen.forget(tx, id)
     for turn in turns:
         _drop_working_records(tx, turn)
         for column in (EventRow.turn_id, RequestRow.turn_id, TurnRow.id):
@@ -75,6 +76,7 @@ def prune(tx: Transaction, limit: int) -> int:
 def _drop_working_records(tx: Transaction, turn: TurnRow) -> None:
     for column in (AskRow.turn_id, ReceiptRow.turn_id, InboxRow.turn_id, BlobRow.owner):
         tx.run(delete(column.class_).where(column == turn.id))
+    seen.forget(tx, f"/{turn.id}")
 
 
 def _turns(tx: Transaction, conversation_id: str) -> list[TurnRow]:

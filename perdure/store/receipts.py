@@ -82,8 +82,8 @@ def finish(tx: Transaction, turn_id: str, call: Call, result: ToolResult, progre
     except Sealed:
         receipt = tx.db.get(ReceiptRow, call.key)
         first = (receipt and receipt.result) or CallResult(content="", outcome="interrupted")
-    if call.kind == "write" and first.outcome in _OPEN_ENDED and result.outcome not in _OPEN_ENDED:
-        _record_late(tx, turn_id, call, result)
+    if first.outcome in _OPEN_ENDED and result.outcome not in _OPEN_ENDED:
+        finish_late(tx, turn_id, call, result)
     return first
 
 
@@ -104,10 +104,10 @@ def record(tx: Transaction, turn_id: str, call: Call, result: ToolResult, progre
     return short
 
 
-def _record_late(tx: Transaction, turn_id: str, call: Call, result: ToolResult) -> None:
-    """Show a result that came after the model was given another, and tell the model if its turn goes on."""
+def finish_late(tx: Transaction, turn_id: str, call: Call, result: ToolResult) -> None:
+    """Show a result of a side effect that came after the model was given another, and tell the model if its turn goes on."""
     turn = tx.turn(turn_id, alone=True)
-    if any(each.key == call.key for each in turn.late_results or ()):
+    if call.kind != "write" or any(each.key == call.key for each in turn.late_results or ()):
         return
     late = LateResult(key=call.key, tool=call.tool, outcome=result.outcome, content=cut(result.content, 2000))
     turn.late_results = [*(turn.late_results or ()), late]

@@ -37,9 +37,21 @@ def pin(tx: Transaction, turn: TurnRow, request: RequestRow, plan: Plan) -> None
     request.plan = plan
 
 
+def pin_prompt(tx: Transaction, turn: TurnRow, fresh: str | None) -> bool:
+    """A conversation keeps its first description of the project. False if there is none yet, and none is given."""
+    request, conversation = row(tx, turn.id), tx.db.get(ConversationRow, turn.conversation_id)
+    if request.plan and request.plan.describes_project:
+        if (prompt := (conversation and conversation.project_prompt) or fresh) is None:
+            return False
+        request.plan = request.plan.model_copy(update={"system_prompt": prompt, "describes_project": False})
+        if conversation and not turn.ephemeral:
+            conversation.project_prompt = prompt
+    return True
+
+
 def start(tx: Transaction, turn: TurnRow) -> Start | None:
     plan = row(tx, turn.id).plan
-    if plan is None or turn.first_step is None:
+    if plan is None or plan.describes_project or turn.first_step is None:
         return None
     conversation = None if turn.ephemeral else tx.db.get(ConversationRow, turn.conversation_id)
     scope = conversations.cache_scope(conversation) if conversation else turn.conversation_id

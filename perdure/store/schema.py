@@ -84,6 +84,8 @@ class ConversationRow(Row):
     revision: Mapped[int] = mapped_column(default=0)
     context_tokens: Mapped[int] = mapped_column(default=0)
     workspace: Mapped[str | None]
+    project_prompt: Mapped[str | None] = mapped_column(deferred=True)
+    """The default system prompt, as it was when a turn first needed it."""
     parent_id: Mapped[str | None]
     is_fork: Mapped[bool] = mapped_column(default=False)
     key_hash: Mapped[str | None]
@@ -234,6 +236,15 @@ class InboxRow(Row):
     taken: Mapped[bool] = mapped_column(default=False)
     """Whether a steering message has reached the transcript."""
     unsent_since: Mapped[float | None] = mapped_column(index=True)
+
+
+class SeenRow(Row):
+    __tablename__ = "seen"
+
+    owner: Mapped[str] = mapped_column(primary_key=True)
+    """A conversation's id, or a slash and the id of an ephemeral turn."""
+    path: Mapped[str] = mapped_column(primary_key=True)
+    version: Mapped[str]
 
 
 class EventRow(Row):

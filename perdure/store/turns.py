@@ -6,7 +6,7 @@ from sqlalchemy import ColumnElement, func, or_, select
 from sqlalchemy.orm import aliased
 
 from perdure.store import log, paging, queue, receipts, requests, waits, workers
-from perdure.store.schema import LabelRow, RequestRow, TurnRow
+from perdure.store.schema import ConversationRow, LabelRow, RequestRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.types.turns import Page, ServiceStatus, Status, Turn, TurnFilter
 
@@ -49,6 +49,9 @@ def page(tx: Transaction, wanted: TurnFilter, limit: int, after: str | None) -> 
         query = query.where(TurnRow.conversation_id == wanted.conversation_id)
     else:
         query = query.where(func.coalesce(TurnRow.root_id, "") == "")  # written so as not to be read from its index
+    if wanted.workspace:
+        here = select(ConversationRow.id).where(ConversationRow.id == TurnRow.conversation_id)
+        query = query.where(here.where(ConversationRow.workspace == wanted.workspace).exists())
     if statuses := wanted.statuses():
         query = query.where(_in_or_above(statuses))
     for entry in wanted.metadata.items():

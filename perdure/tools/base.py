@@ -16,6 +16,7 @@ from pydantic import JsonValue
 from perdure.settings import Settings
 from perdure.text import clean, cut, redact
 from perdure.tools.output import LIMIT, keep
+from perdure.tools.seen import Seen, SeenInMemory
 from perdure.types.messages import ToolResult, ToolSpec
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,10 @@ class ToolContext:
     """Set once the turn has ended. A thread cannot be cancelled, so a long sync tool should watch this."""
     resumed: bool = False
     """Whether an earlier attempt had started this call."""
+    seen: Seen = field(default_factory=SeenInMemory)
+    """What the model has seen of each file in this conversation. The file tools keep it."""
+    on_late: Callable[[ToolResult], None] = field(default=lambda result: None, repr=False)
+    """perdure's own: takes the result of a sync tool that ran on past a stop or its timeout."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -84,7 +89,9 @@ class Tool(ABC):
 
     async def run(self, arguments: str, context: ToolContext) -> ToolResult:
         """Make the call. Raises only CancelledError and, if the call can be repeated, TransientError."""
-        result = await self._attempt(arguments, context)
+        return self._presentable(await self._attempt(arguments, context), context)
+
+    def _presentable(self, result: ToolResult, context: ToolContext) -> ToolResult:
         content = redact(clean(result.content), context.settings.secrets)
         if len(content) > LIMIT:
             content = cut(content, LIMIT, self._way_to_the_rest(content, context))

@@ -5,6 +5,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Annotated, Any, Generic, ParamSpec, TypeVar, get_args, get_type_hints, overload
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
@@ -12,7 +13,8 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema, to_json
 
 from perdure.errors import explain
-from perdure.text import cut
+from perdure.text import clean, cut
+from perdure.tools.arguments import mend
 from perdure.tools.base import DEFAULT_TIMEOUT, Approval, Tool, ToolContext, describe
 from perdure.tools.threads import in_thread
 from perdure.types.messages import ToolResult, ToolSpec
@@ -46,6 +48,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
 
 class FunctionTool(Tool, Generic[_P, _R]):
+    mends_arguments = True
+
     def __init__(self, function: Callable[_P, _R], *, name: str | None = None, **options: Any) -> None:
         if not callable(function):
             raise TypeError(f"@tool takes its options by keyword, as in @tool(name={function!r}).")
@@ -85,19 +89,34 @@ class FunctionTool(Tool, Generic[_P, _R]):
         return None
 
     def _parse(self, arguments: str) -> dict[str, Any]:
-        parsed = self._arguments.model_validate_json(arguments.strip() or "{}")
+        try:
+            parsed = self._arguments.model_validate_json(arguments.strip() or "{}")
+        except ValidationError:
+            if not self.mends_arguments or (mended := mend(arguments, self.spec.parameters)) == arguments:
+                raise
+            parsed = self._arguments.model_validate_json(mended)
         return {_parameter(field): value for field, value in parsed}
 
     async def _call(self, arguments: str, context: ToolContext) -> ToolResult:
         call = functools.partial(
             self._function, **self._parse(arguments), **dict.fromkeys(self._context_names, context)
         )
-        value: object = call() if inspect.iscoroutinefunction(self._function) else await in_thread(call)
-        if inspect.isawaitable(value):
-            value = await value
-        if isinstance(value, ToolResult):
-            return value
-        return ToolResult.model_construct(content=value if isinstance(value, str) else _as_json(value))
+
+        def on_late(outcome: Future[_R]) -> None:
+            error = outcome.exception()
+            result = (
+                ToolResult(content=clean(describe(error)), outcome="error") if error else _as_result(outcome.result())
+            )
+            context.on_late(self._presentable(result, context))
+
+        value: object = call() if inspect.iscoroutinefunction(self._function) else await in_thread(call, on_late)
+        return _as_result(await value if inspect.isawaitable(value) else value)
+
+
+def _as_result(value: object) -> ToolResult:
+    if isinstance(value, ToolResult):
+        return value
+    return ToolResult.model_construct(content=value if isinstance(value, str) else _as_json(value))
 
 
 def _as_json(value: object) -> str:

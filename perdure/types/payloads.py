@@ -51,6 +51,9 @@ class Plan(BaseModel, frozen=True):
     approval: Literal["ask", "auto", "waived"]
     metadata: dict[str, JsonValue]
     limits: Limits
+    describes_project: bool = False
+    """Whether the conversation's own description of the project is yet to replace `system_prompt`."""
+    ephemeral: bool = False
     depth: int = 0
     """How many turns are above a delegated one."""
     # The rest is known once the turn has its conversation.

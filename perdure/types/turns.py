@@ -127,6 +127,16 @@ class Checkpoint(BaseModel, frozen=True):
     pending_tool_calls: list[ToolCall] = []
 
 
+class Command(BaseModel, frozen=True):
+    """A command that a turn started in the background."""
+
+    id: str
+    command: str
+    log: str
+    """The path of its newest output, for `tail -F`."""
+    running: bool
+
+
 class LateResult(BaseModel, frozen=True):
     """A call that finished after the model had been given another result for it."""
 
@@ -165,6 +175,8 @@ class Turn(BaseModel, frozen=True):
     last_event_id: int
     """The newest event in this turn's log: follow from here to see only what happens next."""
     late_results: list[LateResult] = []
+    commands: list[Command] = []
+    """Those in the background that this process's home knows of."""
     temporal_ui_url: str | None = None
 
 
@@ -172,6 +184,7 @@ class TurnFilter(BaseModel, frozen=True):
     status: list[Status] = []
     reason: EndReason | PauseReason | None = None
     conversation_id: Id | None = None
+    workspace: Line | None = None
     metadata: Annotated[dict[str, JsonValue], Field(max_length=16)] = {}
 
     def statuses(self) -> list[Status]:

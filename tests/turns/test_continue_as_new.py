@@ -51,6 +51,7 @@ async def test_no_signal_is_lost_at_a_boundary(client, project, model):
 
     assert (await settled(client, turn)).answer == "Over." and await is_a_later_run(project, turn)
     said = [message.content for message in await messages_of(client, turn) if message.role == "user"]
+    said = [text for text in said if not text.startswith("[perdure] You have made the same calls")]
     assert sorted(said) == sorted(["Go.", "Enough.", *(f"Message {n}." for n in range(12))])
 
 

@@ -31,12 +31,14 @@ def upgrade() -> None:
     for name in ("execution", "follows", "first_step", "waits", "late_results"):
         op.add_column("turns", sa.Column(name, Text))
     op.add_column("turns", sa.Column("usage", Text, nullable=False, server_default="{}"))
+    op.add_column("conversations", sa.Column("project_prompt", Text))
     op.add_column("requests", sa.Column("taken_over", Text))
     op.execute(
         "UPDATE turns SET usage = '{' || " + " || ',' || ".join(f"""'"{n}": ' || {n}""" for n in _USAGE) + " || '}'"
     )
 
     _table("blobs", {"hash": Text, "owner": Text}, {"data": LargeBinary}, {}, "owner")
+    _table("seen", {"owner": Text, "path": Text}, {"version": Text}, {})
     place = {"number": BigInteger, "task_queue": Text, "place": Text, "idle": Boolean, "check_at": Double}
     held = {"conversation_id": Text, "slot": BigInteger, "seat": BigInteger}
     _table("queue", {"turn_id": Text}, place, held, "conversation_id", "check_at")
