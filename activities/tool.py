@@ -109,7 +109,7 @@ class ToolCalls:
     def _record_late(self, turn_id: str, call: Call, result: ToolResult) -> None:
         task = asyncio.create_task(self.services.store.persist(receipts.finish_late, turn_id, call, result))
         self._late.add(task)
-        task.add_done_callback(lambda done: (self._late.discard(done), done.cancelled() or done.exception()))
+        task.add_done_callback(self._late.discard)
 
     async def _time_to_leave(self, tool: Tool) -> None:
         """A drain leaves a command at once and a repeatable call after the grace. It waits for any other."""

@@ -193,7 +193,7 @@ class TurnWorkflow:
 
         ending = Ending(reason="stopped")
         try:
-            await workflow.wait_condition(lambda: is_over() or state.deadline is not None)
+            await workflow.wait_condition(lambda: is_over() or bool(state.start and state.deadline))
             if state.deadline and not is_over():
                 left = max(state.deadline - workflow.time(), 0.001)
                 await workflow.wait_condition(is_over, timeout=left, timeout_summary="time budget")

@@ -218,7 +218,7 @@ class _Chat:
                 self._add(turn.followed_by)
             outcome.answer(turn)
             outcome.explain(turn)
-            outcome.still_running(self._client, turn)
+            outcome.loose_ends(turn)
             screen.note(outcome.cost(turn))
 
     async def _follow(self, turn_id: str) -> Turn:

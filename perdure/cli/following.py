@@ -45,7 +45,7 @@ async def follow(client: perdure.Client, turn: Turn, signals: Signals, *, json: 
         outcome.answer(turn)
     outcome.explain(turn)
     outcome.next_steps(turn, client.settings.workspace)
-    outcome.still_running(client, turn)
+    outcome.loose_ends(turn)
     if turn.end_reason:
         screen.note(outcome.cost(turn))
     return outcome.EXIT_CODES[turn.status]

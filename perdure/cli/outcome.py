@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import perdure
 from perdure.cli import calls, screen
 from perdure.cli.prose import Prose
 from perdure.text import headline
@@ -55,7 +54,9 @@ def next_steps(turn: Turn, workspace: Path) -> None:
         screen.offer({"follow it": screen.command("turns attach", turn.followed_by)})
 
 
-def still_running(client: perdure.Client, turn: Turn) -> None:
+def loose_ends(turn: Turn) -> None:
+    for late in turn.late_results:
+        screen.note(f"A {late.tool} call finished late ({late.outcome}): {headline(late.content, 200)}", "yellow")
     for each in turn.commands:
         if each.running:
             screen.note(f"In the background: {headline(each.command)}", "yellow")

@@ -47,7 +47,7 @@ async def show(turn: TurnId, /, *, json: Json = False) -> None:
     else:
         _describe(found)
         outcome.next_steps(found, client.settings.workspace)
-        outcome.still_running(client, found)
+        outcome.loose_ends(found)
 
 
 @app.command(sort_key=3)

@@ -105,7 +105,7 @@ def record(tx: Transaction, turn_id: str, call: Call, result: ToolResult, progre
 
 
 def finish_late(tx: Transaction, turn_id: str, call: Call, result: ToolResult) -> None:
-    """Show a result of a side effect that came after the model was given another, and tell the model if its turn goes on."""
+    """Show a side effect's result that came after the model was given another. Tell the model if its turn goes on."""
     turn = tx.turn(turn_id, alone=True)
     if call.kind != "write" or any(each.key == call.key for each in turn.late_results or ()):
         return

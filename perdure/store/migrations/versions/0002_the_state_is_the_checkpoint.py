@@ -75,14 +75,14 @@ def _take_over(turn: Any, at: int) -> None:
         message = {"id": steer["id"], "message": {"role": "user", "content": text}, "whole": whole}
         _post(id, "deliver", steer["id"], message, steer["number"], taken=bool(steer["seen"]))
 
-    state: dict[str, Any] = {"children": 0, "always": {}, "answer": [], "waits": {"open": {}}}
+    state: dict[str, Any] = {"children": 0, "always": {}, "answer": []}
     waits = []
     if turn["pause_reason"]:
         pause = {"key": "pause", "kind": "pause", "since": turn["created_at"], "deadline": turn["next_retry_at"]}
         waits.append(pause | {"reason": turn["pause_reason"], "text": turn["error"]})
-        if turn["pause_reason"] != "shutdown":  # which its signal, applied again, brings back
-            state["waits"]["open"]["pause"] = waits[0]
     step = _step(turn, state, waits) if place != "behind" else None
+    # A shutdown is left to its signal, which the takeover applies again.
+    state["waits"] = {"open": {wait["key"]: wait for wait in waits if wait.get("reason") != "shutdown"}}
     plan = json.loads(_select("requests WHERE turn_id = :id", id=id)[0]["plan"] or "null")
     if plan and plan["limits"]["max_seconds"] and turn["started_at"]:
         state["deadline"] = turn["started_at"] + plan["limits"]["max_seconds"]
