@@ -15,16 +15,18 @@ from perdure.attachments import Attachment, prepare
 from perdure.cluster import Cluster
 from perdure.errors import Conflict, InvalidRequest, TooLarge, explain
 from perdure.settings import Settings
-from perdure.store import Store, admission, approvals, conversations, deletion, ending, line, requests, steering, turns
+from perdure.store import Store, admission, conversations, deletion, ending, queue, requests, steering, turns, waits
 from perdure.store.admission import Planner, Route
 from perdure.tools import Tool
 from perdure.types.conversations import Conversation, ConversationSummary
 from perdure.types.events import Event
 from perdure.types.messages import AttachmentRef, Message, unpaired
-from perdure.types.payloads import ApproveSignal, Ending
+from perdure.types.payloads import Ending, Resume
 from perdure.types.turns import (
     MAX_ATTACHMENTS,
     TOO_LARGE,
+    Answer,
+    Command,
     EndReason,
     Id,
     Page,
@@ -36,6 +38,7 @@ from perdure.types.turns import (
     TurnRequest,
     new_id,
 )
+from perdure.types.waits import Resolution
 from perdure.worker.embedded import Parts
 
 _ID = TypeAdapter[str](Id)
@@ -100,15 +103,14 @@ class Client:
         if problem := unpaired(history):
             raise InvalidRequest(f"history: {problem}.")
         route = await self._route()
-        return self._linked(
-            await self._store.write(
-                lambda tx: turns.view(tx, admission.accept(tx, route, request, self._planner, history))
-            )
+        turn = await self._store.write(
+            lambda tx: turns.view(tx, admission.accept(tx, route, request, self._planner, history))
         )
+        return self._linked(turn)[0]
 
     async def turn(self, turn_id: str, *, wait: float = 0) -> Turn:
         """The turn. With `wait`, hold on for up to that many seconds while it is queued or running."""
-        turn = self._linked(await self._store.read(turns.get, turn_id))
+        [turn] = self._linked(await self._store.read(turns.get, turn_id))
         if not wait or turn.status not in ("queued", "running"):
             return turn
         with suppress(TimeoutError):
@@ -125,22 +127,22 @@ class Client:
 
     async def request_of(self, turn_id: str) -> TurnRequest:
         """What started the turn, with its whole message. The conversation has that only once the turn has ended."""
-        await self._store.read(turns.exists, turn_id)
-        return await self._store.read(requests.body, turn_id)
+        return (await self._store.read(requests.row, turn_id)).body
 
     async def model_of(self, turn_id: str) -> str | None:
         """The model that the turn asks. None while it is still left to whichever worker takes the turn."""
-        return await self._store.read(requests.model, turn_id)
+        request = await self._store.read(requests.row, turn_id)
+        return (request.plan or request.body).model
 
     async def result(self, turn_id: str) -> Turn:
         """The turn once it has ended, however long it waits for a person on the way."""
-        if not (await self._store.read(turns.exists, turn_id)).end_reason:
+        if not await self._store.read(turns.has_ended, turn_id):
             await self._store.feed.sealed(turn_id)
         return await self.turn(turn_id)
 
     async def events(self, turn_id: str, *, after: int = 0) -> AsyncGenerator[Event]:
         """The turn's events from the start, or after the one with this id, as they come and up to its last."""
-        await self._store.read(turns.exists, turn_id)
+        await self._store.read(turns.has_ended, turn_id)
         async with aclosing(self._store.feed.follow(turn_id, after)) as events:
             async for event in events:
                 yield event
@@ -151,39 +153,51 @@ class Client:
         status: Status | Sequence[Status] = (),
         reason: EndReason | PauseReason | None = None,
         conversation_id: str | None = None,
+        workspace: str | None = None,
         metadata: Mapping[str, JsonValue] | None = None,
         limit: int = 50,
         after: str | None = None,
     ) -> Page[Turn]:
-        """Turns, newest first, that match every filter. `reason` is an end reason or a pause reason."""
+        """Turns, newest first, that match every filter. `reason` is an end reason or a pause reason.
+
+        `workspace` is the absolute path at which their conversations work.
+        """
         statuses = [status] if isinstance(status, str) else list(status)
         with _checking():
             wanted = TurnFilter(
-                status=statuses, reason=reason, conversation_id=conversation_id, metadata=dict(metadata or {})
+                status=statuses,
+                reason=reason,
+                conversation_id=conversation_id,
+                workspace=workspace,
+                metadata=dict(metadata or {}),
             )
         page = await self._store.read(turns.page, wanted, limit, after)
-        return Page(items=[self._linked(turn) for turn in page.items], next=page.next)
+        return Page(items=self._linked(*page.items), next=page.next)
 
     async def stop(self, turn_id: str) -> bool:
         """End the turn and keep its work, with or without a worker. False if it had already ended."""
-        if (await self._store.read(turns.exists, turn_id)).end_reason:
+        if await self._store.read(turns.has_ended, turn_id):
             return False
-        # The signal is enough, and it goes first. Ending the turn from here as well needs no worker.
-        await self._cluster.signal(turn_id, "stop")
-        return (await self._store.write(ending.end, turn_id, Ending(reason="stopped"))).end_reason == "stopped"
+        # The seal ends the running calls, so the workflow may hear of it late.
+        outcome = await self._store.write(ending.end, turn_id, Ending(reason="stopped"), tell_workflow=True)
+        if stopped := outcome.end_reason == "stopped":
+            await asyncio.to_thread(toolkit.stop_commands, self.settings, turn_id)
+        return stopped
+
+    async def stop_command(self, turn_id: str, command_id: str) -> Command:
+        """End one of `turn.commands`, and wait a few seconds for it to go."""
+        await self._store.read(turns.has_ended, turn_id)
+        return await asyncio.to_thread(toolkit.stop_command, self.settings, turn_id, command_id)
 
     async def shutdown(self, turn_id: str) -> Turn:
         """Ask the turn to pause once its running calls have finished."""
-        await self._store.read(turns.pauses, turn_id)
+        await self._store.read(waits.pauses, turn_id)
         await self._signal(turn_id, "shutdown")
         return await self.turn(turn_id)
 
     async def resume(self, turn_id: str) -> Turn:
         """Go on from a pause, or call off a shutdown that has not yet taken hold."""
-        pauses = await self._store.read(turns.pauses, turn_id)
-        await self._signal(turn_id, "resume")
-        await self._store.write(line.resume, pauses)
-        return await self.turn(turn_id)
+        return await self._resume(turn_id, None)
 
     async def retry(
         self,
@@ -210,7 +224,7 @@ class Client:
             raise Conflict(f"Turn {turn_id!r} is paused, and keeps its limits. Retry it without new ones.")
         if checked:
             await self._store.write(requests.change_model, turn_id, checked["model"])
-        return await self.resume(turn_id)
+        return await self._resume(turn_id, checked.get("model"))
 
     async def approve(self, turn_id: str, approval_id: str, *, always: bool = False) -> Turn:
         """Let a call run. With `always`, so may that tool's other calls in this turn."""
@@ -225,9 +239,8 @@ class Client:
         with _checking():
             text = TurnRequest(message=message).message
         await self._cluster.check()
-        return await self.turn(
-            await self._store.write(steering.send, turn_id, secrets.token_hex(8), text, bounded=True)
-        )
+        sent = await self._store.write(steering.send, turn_id, secrets.token_hex(8), text)
+        return await self.turn(sent if isinstance(sent, str) else turn_id)
 
     async def conversation(self, conversation_id: str, *, context: bool = False) -> Conversation:
         """With everything that was said or, with `context`, what the model now sees of it."""
@@ -266,7 +279,7 @@ class Client:
 
     async def check(self) -> None:
         """Raise `Unavailable` unless both Temporal and the store answer."""
-        await asyncio.gather(self._cluster.check(), self._store.write(line.count, "running"))
+        await asyncio.gather(self._cluster.check(), self._store.write(queue.count, "running"))
 
     async def _open(self, stack: AsyncExitStack) -> None:
         settings = self.settings
@@ -297,18 +310,27 @@ class Client:
 
     async def _answer(self, turn_id: str, key: str, approved: bool, reason: str | None, always: bool) -> Turn:
         with _checking():
-            answer = ApproveSignal(id=key, approved=approved, reason=reason, always=always)
-        if owner := await self._store.read(approvals.owner, turn_id, key, answer):
-            await self._signal(owner, "approve", answer)
-            await self._store.write(approvals.answer, owner, key, answer)
+            answer = Answer(approved=approved, reason=reason, always=always)
+        await self._store.write(waits.approve, turn_id, Resolution(key=key, **answer.model_dump()))
+        return await self.turn(turn_id)
+
+    async def _resume(self, turn_id: str, model: str | None) -> Turn:
+        pauses = await self._store.read(waits.pauses, turn_id)
+        await self._signal(turn_id, "resume", *([Resume(model=model)] if model else []))
+        await self._store.write(waits.resume, pauses, model)
         return await self.turn(turn_id)
 
     async def _signal(self, turn_id: str, name: str, *args: object) -> None:
         if not await self._cluster.signal(turn_id, name, *args):
             raise Conflict(f"Turn {turn_id!r} has no running workflow: it has just ended, or has yet to start.")
 
-    def _linked(self, turn: Turn) -> Turn:
-        return turn.model_copy(update={"temporal_ui_url": self._cluster.link(turn.id)})
+    def _linked(self, *found: Turn) -> list[Turn]:
+        """With what the store does not know."""
+        commands = toolkit.list_commands(self.settings, *(turn.id for turn in found))
+        return [
+            turn.model_copy(update={"temporal_ui_url": self._cluster.link(turn.id), "commands": commands[turn.id]})
+            for turn in found
+        ]
 
 
 def _prepared(attachments: Sequence[Attachable]) -> list[AttachmentRef]:

@@ -1,11 +1,9 @@
 """What a turn pins when it starts: its request's choices, over this worker's settings."""
 
-from pathlib import Path
-
 from perdure.errors import InvalidRequest
 from perdure.provider import Models
 from perdure.settings import EMBEDDED, Settings
-from perdure.tools import Toolbox, default_prompt
+from perdure.tools import Toolbox
 from perdure.tools.toolbox import BUILT_IN
 from perdure.types.payloads import Limits, Plan
 from perdure.types.turns import TurnRequest
@@ -17,26 +15,27 @@ def plan(settings: Settings, toolbox: Toolbox, models: Models, request: TurnRequ
         raise InvalidRequest(f"tools: there is no tool {unknown[0][:100]!r}. The tools are: {', '.join(offered)}.")
     budgets = {
         name: getattr(settings, name) if getattr(request, name) is None else getattr(request, name)
-        for name in ("max_steps", "max_tokens", "max_seconds")
+        for name in ("max_steps", "max_tokens", "max_seconds", "max_cost")
     }
-    workspace, prompt = _workspace(settings, request.workspace or "."), settings.system_prompt
-    if (
-        toolbox.get("read_file") is BUILT_IN["read_file"]
-        and (request.model or settings.model) != EMBEDDED
-        and "system_prompt" not in settings.model_fields_set
-    ):
-        prompt = default_prompt(settings, Path(workspace))
+    chain = models.chain(request.model or settings.model)
+    if budgets["max_cost"] and (unpriced := [model.name[:100] for model in chain if not model.priced]):
+        raise InvalidRequest(f"max_cost: the price of {unpriced[0]!r} is unknown. Set its `prices`, or use max_tokens.")
+    has_default_prompt = request.system_prompt is None and "system_prompt" not in settings.model_fields_set
+    has_files = toolbox.get("read_file") is BUILT_IN["read_file"]
     return Plan(
         model=request.model or settings.model,
-        system_prompt=prompt if request.system_prompt is None else request.system_prompt,
+        describes_project=has_default_prompt and has_files and (request.model or settings.model) != EMBEDDED,
+        ephemeral=request.ephemeral,
+        system_prompt=settings.system_prompt if request.system_prompt is None else request.system_prompt,
         tools=[name for name in offered if request.tools is None or name in request.tools],
-        workspace=workspace,
+        workspace=_workspace(settings, request.workspace or "."),
         approval="waived" if request.approval == "auto" else request.approval or settings.approval,
         metadata=request.metadata,
         limits=Limits(
             **budgets,
-            context_tokens=models.chain(request.model or settings.model)[0].window,
+            context_tokens=chain[0].window,
             retry_paused_after=settings.retry_paused_after,
+            max_children=settings.max_children,
         ),
     )
 

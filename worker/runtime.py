@@ -42,7 +42,9 @@ class Runtime:
                 searchable=await cluster.is_searchable(),
             )
             self.activities.connect(services)
+            stack.enter_context(workers.living(settings.home, services.worker_id))
             await self.report(services)
+            await sweeper.take_over(services, cluster)
             chores = [
                 asyncio.create_task(each) for each in (self._beat(services), sweeper.sweep_forever(services, cluster))
             ]
@@ -79,9 +81,11 @@ async def open_models(settings: Settings, parts: embedded.Parts) -> Models:
 
 async def require_model(settings: Settings) -> None:
     """Someone who has set up an endpoint, a key or a cluster does not want a toy model by default."""
-    if "model" in settings.model_fields_set or not (settings.base_url or settings.api_key or settings.has_cluster):
+    if "model" in settings.model_fields_set or not (
+        settings.base_url or settings.api_key or settings.models or settings.has_cluster
+    ):
         return
-    offer = ""
+    offer = f" Your tables name: {', '.join(settings.models)}." * bool(settings.models)
     if settings.base_url:
         endpoint = Models(settings)
         try:

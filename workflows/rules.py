@@ -1,77 +1,68 @@
-"""When a turn ends, and what it tells the model on the way. Pure functions of its progress."""
+"""When a turn must end, and what it tells the model on the way."""
 
-from perdure.types.payloads import CallResult, Ending, Progress, Reply
+from pydantic import BaseModel
+
+from perdure.types.messages import Usage
+from perdure.types.payloads import Ending, Limits
+from perdure.types.steps import Step
 from perdure.workflows.cycles import Cycles
 
-CROWDED = 0.8
 MAX_CUT_OFFS = 3
 MAX_EMPTY_REPLIES = 2
-MAX_UNKNOWN_OUTCOMES = 3
 
 CONTINUE = (
     "[perdure] Your reply was cut off at the length limit, and no tool call in it ran. "
     "Continue exactly where it stopped, and make any tool call again, smaller."
 )
-TOO_MANY_UNKNOWN = (
-    f"{MAX_UNKNOWN_OUTCOMES} tool calls have an unknown outcome; a tool may be killing its worker. "
-    "Check what they did, then retry the turn."
-)
 
 
-def judge(progress: Progress, reply: Reply | None, results: list[CallResult]) -> Ending | None:
-    """Take in a finished step. The turn's ending, or None if it goes on."""
-    if reply is None or (reply.text.strip() and not reply.calls and not reply.cut_off):
-        return Ending(reason="completed")
-    _count(progress, reply, results)
-    cycles = Cycles.model_validate(progress.cycles)
-    verdict = cycles.take(
-        [(c.tool, c.arguments, r.content, r.outcome) for c, r in zip(reply.calls, results, strict=True)]
-    )
-    progress.cycles = cycles.model_dump()
-    if verdict.ending:
-        return Ending(reason="limit", error=verdict.ending)
-    if ending := _over_a_limit(progress):
-        return ending
-    progress.iteration += 1
-    progress.note = CONTINUE if reply.cut_off else verdict.warning
-    return None
+class Streaks(BaseModel):
+    """The signs of a model that is stuck."""
+
+    cut_offs: int = 0
+    empty_replies: int = 0
+    cycles: Cycles = Cycles()
+
+    def judge(self, step: Step) -> Ending | str | None:
+        """Count a finished step that gave no answer. Gives the turn's ending, or a note for the model."""
+        cut_off = bool(step.reply and step.reply.cut_off)
+        self.cut_offs = self.cut_offs + 1 if cut_off else 0
+        self.empty_replies = 0 if step.calls or cut_off else self.empty_replies + 1
+        results = [(call, step.results[call.key]) for call in step.calls]
+        circling = self.cycles.take([(call.tool, call.arguments, each.content, each.outcome) for call, each in results])
+        if self.empty_replies > MAX_EMPTY_REPLIES:
+            return Ending(reason="no_output", error=f"The model gave {self.empty_replies} empty replies in a row.")
+        if self.cut_offs > MAX_CUT_OFFS:
+            return Ending(reason="limit", error="The model's replies keep being cut off. Raise max_output_tokens.")
+        if circling.ending:
+            return Ending(reason="limit", error=circling.ending)
+        return CONTINUE if cut_off else circling.warning
 
 
-def is_crowded(progress: Progress) -> bool:
-    return progress.context_tokens > CROWDED * progress.window
-
-
-def seconds_left(progress: Progress, now: float) -> float | None:
-    """The time budget starts to run at the first asking."""
-    if not progress.limits.max_seconds:
-        return None
-    progress.deadline = progress.deadline or now + progress.limits.max_seconds
-    return max(progress.deadline - now, 0.001)
-
-
-def out_of_time(progress: Progress) -> Ending:
-    return _limit(f"{progress.limits.max_seconds:g} s", "--max-seconds")
-
-
-def _count(progress: Progress, reply: Reply, results: list[CallResult]) -> None:
-    progress.tokens = reply.turn_tokens
-    progress.context_tokens = reply.context_tokens + sum(result.length for result in results) // 4
-    progress.cut_offs = progress.cut_offs + 1 if reply.cut_off else 0
-    progress.empty_replies = 0 if reply.calls or reply.cut_off else progress.empty_replies + 1
-    progress.unknown_outcomes += sum(result.outcome == "unknown" for result in results)
-
-
-def _over_a_limit(progress: Progress) -> Ending | None:
-    limits = progress.limits
-    if progress.empty_replies > MAX_EMPTY_REPLIES:
-        return Ending(reason="no_output", error=f"The model gave {progress.empty_replies} empty replies in a row.")
-    if progress.cut_offs > MAX_CUT_OFFS:
-        return Ending(reason="limit", error="The model's replies keep being cut off. Raise its limit in extra_body.")
-    if limits.max_steps and progress.iteration + 1 >= limits.max_steps:
+def over_budget(limits: Limits, step: Step) -> Ending | None:
+    if limits.max_steps and step.iteration + 1 >= limits.max_steps:
         return _limit(f"{limits.max_steps} step{'s' * (limits.max_steps > 1)}", "--max-steps")
-    if limits.max_tokens and progress.tokens >= limits.max_tokens:
+    if limits.max_tokens and step.spent.total >= limits.max_tokens:
         return _limit(f"{limits.max_tokens:,} tokens", "--max-tokens")
+    if limits.max_cost and step.spent.cost is None:
+        error = "The provider has not said what a reply cost, so max_cost cannot be kept. The turn's work is kept."
+        return Ending(reason="limit", error=error)
+    if limits.max_cost and (step.spent.cost or 0) >= limits.max_cost:
+        return _limit(f"${limits.max_cost:g}", "--max-cost")
     return None
+
+
+def share(limits: Limits, spent: Usage, children: int) -> Limits | None:
+    """The limits of each of these children, which run at once. None if too little is left to share."""
+    tokens = (limits.max_tokens - spent.total) // children if limits.max_tokens else 0
+    cost = (limits.max_cost - (spent.cost or 0)) / children if limits.max_cost else 0
+    if (limits.max_tokens and tokens <= 0) or (limits.max_cost and cost <= 0):
+        return None
+    return limits.model_copy(update={"max_tokens": tokens, "max_cost": cost})
+
+
+def out_of_time(limits: Limits) -> Ending:
+    return _limit(f"{limits.max_seconds:g} s", "--max-seconds")
 
 
 def _limit(budget: str, flag: str) -> Ending:

@@ -68,7 +68,8 @@ async def show_context(client: perdure.Client, conversation_id: str, model: str)
 
 async def _latest(client: perdure.Client) -> str | None:
     """By its newest turn, since an old conversation may be the one that was used last."""
-    return next((turn.conversation_id for turn in (await client.turns()).items if not turn.ephemeral), None)
+    here = await client.turns(workspace=str(client.settings.workspace))
+    return next((turn.conversation_id for turn in here.items if not turn.ephemeral), None)
 
 
 async def _context_tokens(client: perdure.Client, conversation_id: str, turns: list[Turn]) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import perdure
 from perdure.cli import calls, screen
 from perdure.cli.prose import Prose
 from perdure.text import headline
@@ -55,10 +54,10 @@ def next_steps(turn: Turn, workspace: Path) -> None:
         screen.offer({"follow it": screen.command("turns attach", turn.followed_by)})
 
 
-def still_running(client: perdure.Client, turn: Turn) -> None:
-    from perdure.tools import list_commands
-
-    for each in list_commands(client.settings, turn.id):
+def loose_ends(turn: Turn) -> None:
+    for late in turn.late_results:
+        screen.note(f"A {late.tool} call finished late ({late.outcome}): {headline(late.content, 200)}", "yellow")
+    for each in turn.commands:
         if each.running:
             screen.note(f"In the background: {headline(each.command)}", "yellow")
             screen.offer({"its log": each.log, "stop it": screen.command("turns stop-command", turn.id, each.id)})

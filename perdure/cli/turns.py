@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
@@ -48,7 +47,7 @@ async def show(turn: TurnId, /, *, json: Json = False) -> None:
     else:
         _describe(found)
         outcome.next_steps(found, client.settings.workspace)
-        outcome.still_running(client, found)
+        outcome.loose_ends(found)
 
 
 @app.command(sort_key=3)
@@ -171,10 +170,8 @@ async def stop_command(
     turn: TurnId, command: Annotated[str, Parameter(help="The command's id.")], /, *, json: Json = False
 ) -> int:
     """Stop a command that a turn started in the background."""
-    from perdure import tools
-
     async with hosting.connect() as client:
-        stopped = await asyncio.to_thread(tools.stop_command, client.settings, (await client.turn(turn)).id, command)
+        stopped = await client.stop_command(turn, command)
     if json:
         screen.as_json(stopped)
     else:

@@ -14,6 +14,7 @@ from perdure.server.parameters import Paging, Perdure, Strict
 from perdure.types.turns import (
     MAX_ATTACHMENTS,
     Answer,
+    Command,
     EndReason,
     Line,
     Page,
@@ -101,6 +102,12 @@ async def follow_turn(
 async def stop_turn(client: Perdure, turn_id: str) -> Stopped:
     """End the turn and keep its work. `stopped` is false if it had already ended."""
     return Stopped(stopped=await client.stop(turn_id))
+
+
+@router.post("/{turn_id}/commands/{command_id}/stop")
+async def stop_command(client: Perdure, turn_id: str, command_id: str) -> Command:
+    """End a command that the turn started in the background."""
+    return await client.stop_command(turn_id, command_id)
 
 
 @router.post("/{turn_id}/shutdown")

@@ -1,6 +1,6 @@
 """Tools: typed Python functions, the built-in ones, and those of MCP servers."""
 
-from perdure.tools.background import Command, list_commands, stop_command, stop_commands
+from perdure.tools.background import list_commands, stop_command, stop_commands
 from perdure.tools.base import Tool, ToolContext, ToolError, TransientError
 from perdure.tools.commands import forget, prune, salvage
 from perdure.tools.function import tool
@@ -10,7 +10,6 @@ from perdure.tools.specs import specs_for
 from perdure.tools.toolbox import Toolbox
 
 __all__ = [
-    "Command",
     "Seen",
     "Tool",
     "ToolContext",

@@ -12,18 +12,9 @@ from perdure.text import clean, cut, digest, redact
 from perdure.tools import commands
 from perdure.tools.base import ToolContext
 from perdure.tools.output import calls_folder
+from perdure.types.turns import Command
 
 _STOP_SECONDS = 5
-
-
-class Command(BaseModel, frozen=True):
-    """A command that a turn started in the background."""
-
-    id: str
-    command: str
-    log: str
-    """The path of its newest output, for `tail -F`."""
-    running: bool
 
 
 class _Record(BaseModel, frozen=True):
@@ -55,16 +46,17 @@ def record(command: str, context: ToolContext) -> Command:
     return _view(settings, entry)
 
 
-def list_commands(settings: Settings, turn_id: str) -> list[Command]:
-    """The turn's background commands on this machine, oldest first."""
-    return [_view(settings, entry) for entry in _records(settings) if entry.turn_id == turn_id]
+def list_commands(settings: Settings, *turn_ids: str) -> dict[str, list[Command]]:
+    """Each turn's background commands on this machine, oldest first."""
+    records = _records(settings)
+    return {id: [_view(settings, entry) for entry in records if entry.turn_id == id] for id in turn_ids}
 
 
 def stop_command(settings: Settings, turn_id: str, id: str) -> Command:
     """End the command's process group, and wait for that. One that has ended is left as it is."""
     found = [entry for entry in _records(settings) if (entry.turn_id, entry.id) == (turn_id, id)]
     if not found:
-        known = ", ".join(each.id for each in list_commands(settings, turn_id)) or "none"
+        known = ", ".join(each.id for each in list_commands(settings, turn_id)[turn_id]) or "none"
         raise NotFound(f"Turn {turn_id!r} has no background command {id[:100]!r} on this machine. It has: {known}.")
     return _stop(settings, found)[0]
 

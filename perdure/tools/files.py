@@ -45,8 +45,8 @@ class _Page(NamedTuple):
 async def read_file(
     path: str, offset: int | None = None, limit: int | None = None, *, context: ToolContext
 ) -> str | ToolResult:
-    """Read a text file, image or PDF. Optional: offset (first line, from 1), limit (number of lines). Unless you get the whole \
-file, a last line in brackets says which lines these are."""
+    """Read a text file, image or PDF. Optional: offset (first line, from 1), limit (number of lines). Unless you \
+get the whole file, a last line in brackets says which lines these are."""
     if min(offset or 0, limit or 0) < 0:
         raise ToolError("offset and limit cannot be negative. The first line is 1.")
     first = min(offset or 1, sys.maxsize)

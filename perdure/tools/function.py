@@ -5,6 +5,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Annotated, Any, Generic, ParamSpec, TypeVar, get_args, get_type_hints, overload
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
@@ -13,7 +14,7 @@ from pydantic_core import core_schema, to_json
 
 from perdure.attachments import Attachment, tool_result
 from perdure.errors import explain
-from perdure.text import cut
+from perdure.text import clean, cut
 from perdure.tools.arguments import mend
 from perdure.tools.base import DEFAULT_TIMEOUT, Approval, Tool, ToolContext, describe
 from perdure.tools.threads import in_thread
@@ -101,16 +102,30 @@ class FunctionTool(Tool, Generic[_P, _R]):
         call = functools.partial(
             self._function, **self._parse(arguments), **dict.fromkeys(self._context_names, context)
         )
-        value: object = call() if inspect.iscoroutinefunction(self._function) else await in_thread(call)
-        if inspect.isawaitable(value):
-            value = await value
-        if isinstance(value, ToolResult):
-            return value
-        parts = value if isinstance(value, list | tuple) else [value]
-        if files := [each for each in parts if isinstance(each, Attachment)]:
-            text = "\n".join(_as_text(each) for each in parts if not isinstance(each, Attachment))
-            return await in_thread(lambda: tool_result(text, files))
-        return ToolResult.model_construct(content=_as_text(value))
+
+        def on_late(outcome: Future[_R]) -> None:
+            error = outcome.exception()
+            result = (
+                ToolResult(content=clean(describe(error)), outcome="error") if error else _as_result(outcome.result())
+            )
+            context.on_late(self._presentable(result, context))
+
+        value: object = call() if inspect.iscoroutinefunction(self._function) else await in_thread(call, on_late)
+        value = await value if inspect.isawaitable(value) else value
+        return await in_thread(lambda: _as_result(value)) if _attachments(value) else _as_result(value)
+
+
+def _as_result(value: object) -> ToolResult:
+    if isinstance(value, ToolResult):
+        return value
+    if files := _attachments(value):
+        parts = value if isinstance(value, list | tuple) else ()
+        return tool_result("\n".join(_as_text(each) for each in parts if not isinstance(each, Attachment)), files)
+    return ToolResult.model_construct(content=_as_text(value))
+
+
+def _attachments(value: object) -> list[Attachment]:
+    return [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, Attachment)]
 
 
 def _as_text(value: object) -> str:

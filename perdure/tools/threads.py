@@ -11,9 +11,12 @@ from typing import TypeVar
 _T = TypeVar("_T")
 
 
-async def in_thread(function: Callable[[], _T]) -> _T:
-    """Like `asyncio.to_thread`, whose pool is bounded and is joined at exit, but in a daemon thread of its own."""
-    loop, done = asyncio.get_running_loop(), asyncio.Event()
+async def in_thread(function: Callable[[], _T], on_late: Callable[[Future[_T]], None] | None = None) -> _T:
+    """Like `asyncio.to_thread`, whose pool is bounded and is joined at exit, but in a daemon thread of its own.
+
+    A thread cannot be cancelled. If its caller is, `on_late` gets the outcome when there is one.
+    """
+    done = asyncio.get_running_loop().create_future()
     outcome: Future[_T] = Future()
 
     def work() -> None:
@@ -22,8 +25,13 @@ async def in_thread(function: Callable[[], _T]) -> _T:
         except BaseException as error:
             outcome.set_exception(error)
         with suppress(RuntimeError):  # The loop closed meanwhile.
-            loop.call_soon_threadsafe(done.set)
+            done.get_loop().call_soon_threadsafe(done.set_result, None)
 
     threading.Thread(target=contextvars.copy_context().run, args=[work], name="perdure-tool", daemon=True).start()
-    await done.wait()
+    try:
+        await asyncio.shield(done)
+    except asyncio.CancelledError:
+        if on_late:
+            done.add_done_callback(lambda _: on_late(outcome))
+        raise
     return outcome.result()

@@ -18,7 +18,7 @@ TOO_LARGE = "is over the limit of"
 
 Status = Literal["queued", "running", "waiting", "paused", "completed", "stopped", "failed"]
 EndReason = Literal["completed", "stopped", "limit", "no_output", "failed"]
-PauseReason = Literal["shutdown", "provider", "auth", "quota", "model", "unknown_outcome", "compaction"]
+PauseReason = Literal["shutdown", "provider", "auth", "quota", "model", "unknown_outcome", "compaction", "internal"]
 Phase = Literal["awaiting_model", "awaiting_tools", "final_response"]
 
 
@@ -79,7 +79,7 @@ class TurnRequest(BaseModel, frozen=True):
     """Declares which conversations belong together, so that they share a provider's cache."""
     source: Id = "api"
     ephemeral: bool = False
-    """Read the conversation, save nothing, and do not wait in its line."""
+    """Read the conversation, save nothing, and do not wait for its other turns."""
     metadata: Annotated[dict[str, JsonValue], AfterValidator(_metadata)] = {}
     """For tools, children and filters. The model never sees it."""
     model: Line | None = None
@@ -124,9 +124,30 @@ class Checkpoint(BaseModel, frozen=True):
 
     phase: Phase = "awaiting_model"
     iteration: int = 0
+    head: str | None = None
+    """The hash of the transcript's last message."""
     assistant_message: Message | None = None
     completed_tool_results: list[Message] = []
     pending_tool_calls: list[ToolCall] = []
+
+
+class Command(BaseModel, frozen=True):
+    """A command that a turn started in the background."""
+
+    id: str
+    command: str
+    log: str
+    """The path of its newest output, for `tail -F`."""
+    running: bool
+
+
+class LateResult(BaseModel, frozen=True):
+    """A call that finished after the model had been given another result for it."""
+
+    key: str
+    tool: str
+    outcome: str
+    content: str
 
 
 class Turn(BaseModel, frozen=True):
@@ -157,6 +178,9 @@ class Turn(BaseModel, frozen=True):
     """The turn made from steering messages that came too late for this one."""
     last_event_id: int
     """The newest event in this turn's log: follow from here to see only what happens next."""
+    late_results: list[LateResult] = []
+    commands: list[Command] = []
+    """Those in the background that this process's home knows of."""
     temporal_ui_url: str | None = None
 
 
@@ -164,6 +188,7 @@ class TurnFilter(BaseModel, frozen=True):
     status: list[Status] = []
     reason: EndReason | PauseReason | None = None
     conversation_id: Id | None = None
+    workspace: Line | None = None
     metadata: Annotated[dict[str, JsonValue], Field(max_length=16)] = {}
 
     def statuses(self) -> list[Status]:

@@ -34,7 +34,7 @@ def start(context, settings, workspace, until, monkeypatch):
 
 async def test_the_model_reads_the_log_and_stops_the_command(start, call, context, settings, until):
     result, pid = await start(r"seq 500; printf '\033[1msk-very-secret-key\n'; echo $$ > pid; sleep 60")
-    [command] = list_commands(settings, "turn")
+    [command] = list_commands(settings, "turn")["turn"]
     assert command.running and command.id in result.content and command.log in result.content
     assert "secret-key" not in command.command
     await until(lambda: "key" in Path(command.log).read_text())
@@ -57,11 +57,11 @@ async def test_one_that_cannot_start_is_an_error(call, monkeypatch):
 async def test_a_stop_takes_the_turns_commands_and_what_they_left_behind(start, settings):
     (_, mine), (_, other) = await start("sleep 60 & echo $! > pid"), await start(turn="other")
     with pytest.raises(NotFound):
-        stop_command(settings, "turn", list_commands(settings, "other")[0].id)
+        stop_command(settings, "turn", list_commands(settings, "other")["other"][0].id)
     assert [each.running for each in stop_commands(settings, "turn")] == [False]
     assert is_gone(mine) and not is_gone(other)
     prune(settings, older_than=0)
-    assert not list_commands(settings, "turn") and list_commands(settings, "other")
+    assert not list_commands(settings, "turn")["turn"] and list_commands(settings, "other")["other"]
 
 
 async def test_with_no_worker_it_ends_with_a_stopped_turn_and_outlives_a_completed_one(start, settings, until):
@@ -86,5 +86,5 @@ os.kill(os.getpid(), 9)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -9
     again = await BUILT_IN["shell"].run(arguments, context(idempotency_key="turn", turn_id="turn", resumed=True))
-    [command] = list_commands(settings, "turn")
+    [command] = list_commands(settings, "turn")["turn"]
     assert command.running and command.id in again.content and (workspace / "ledger").read_text() == "ran\n"

@@ -5,9 +5,9 @@ import base64
 import pytest
 
 from perdure import InvalidRequest
-from tests.project import finish, kinds_of, messages_of
+from tests.project import finish, kinds_of, messages_of, settled
 from tests.samples import HEIC, NOT_A_PNG, photo, picture, scan
-from tests.scripted_model import fail, say
+from tests.scripted_model import call, fail, say
 from tests.vendor_rules import broken
 
 APIS = ["chat_completions", "responses", "messages"]
@@ -58,3 +58,17 @@ async def test_a_model_that_cannot_see_is_asked_only_once_even_after_a_restart(p
         assert (await finish(client, conversation_id="c")).answer == "Blind."
 
     assert [b"cannot be shown" in each.raw for each in model.requests] == [False, True, True]
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_what_a_tool_returns_is_seen_and_outlasts_a_move_to_another_conversation(project, model, api):
+    (project.folder / "a.png").write_bytes(picture().data)
+    model.check = broken
+    model.script(call("read_file", path="a.png"), say("Red."), say("Still red."))
+    async with project.client(api=api) as client:
+        await finish(client, conversation_id="old")
+        await settled(client, await client.compact("old", into="new"))
+        await client.delete_conversation("old")
+        await finish(client, conversation_id="new")
+
+    assert [base64.b64encode(picture().data) in each.raw for each in model.requests] == [False, True, True]

@@ -2,8 +2,6 @@
 
 import itertools
 
-import pytest
-
 import perdure
 from perdure.settings import SYSTEM_PROMPT
 from tests.project import finish, results_of, settled
@@ -24,7 +22,6 @@ async def test_the_project_is_in_the_prompt_of_a_turn_and_its_children(project, 
     assert len(model.requests) == 4 and "Use tabs." in prompt and str(project.folder) in prompt
 
 
-@pytest.mark.xfail(strict=True, reason="the prompt is not yet pinned on the conversation")
 async def test_the_prompt_is_pinned_for_the_conversation(project, client, model):
     model.respond = lambda request: say("Done.")
     for name, note in (("c", "Use tabs."), ("c", "Use spaces."), ("new", "Use spaces.")):
@@ -64,7 +61,6 @@ async def test_a_file_that_a_child_changed_is_kept(project, client, model):
     assert (project.folder / "a").read_text() == "the child's"
 
 
-@pytest.mark.xfail(strict=True, reason="what the model has seen is not yet in the store")
 async def test_a_read_holds_for_a_later_turn_on_a_worker_with_another_home(project, model, postgres):
     project.values["database_url"] = postgres.new_database()
     (project.folder / "a").write_text("old")
@@ -75,7 +71,6 @@ async def test_a_read_holds_for_a_later_turn_on_a_worker_with_another_home(proje
     assert (project.folder / "a").read_text() == "new"
 
 
-@pytest.mark.xfail(strict=True, reason="a compaction does not yet keep steering")
 async def test_steering_survives_compactions_word_for_word(project, model):
     @perdure.tool(read_only=True)
     async def page(n: int, context: perdure.ToolContext) -> str:

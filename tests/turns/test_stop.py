@@ -164,3 +164,39 @@ async def test_a_terminated_turn_is_swept_up(each_database, client, project, mod
     assert (await client.result(behind.id)).answer == "Free."
     messages = await messages_of(client, turn)
     assert messages[3].content == "Half" and unpaired(messages) is None
+
+
+async def test_a_sync_tool_that_runs_on_past_a_stop_has_its_result_recorded(project, model):
+    may_finish = threading.Event()
+
+    @perdure.tool
+    def pay(context: perdure.ToolContext) -> str:
+        """Pay."""
+        context.progress("begun")
+        context.stopping.wait(60)
+        may_finish.wait(60)
+        return "Paid."
+
+    async def late_results():
+        return (await client.turn(turn.id)).late_results
+
+    model.script(call("pay"))
+    async with project.client(tools=[pay]) as client:
+        turn = await client.start("Go.")
+        await first(client, turn, "tool_progress")
+        await client.stop(turn.id)
+        may_finish.set()
+        assert [(late.tool, late.content) for late in await eventually(late_results)] == [("pay", "Paid.")]
+
+
+async def test_a_background_command_is_listed_on_its_turn_and_ends_with_a_stop(client, model, stop):
+    model.script(call("shell", command="sleep 600", background=True), call("sleep", seconds=3600))
+    turn = await client.start("Go.")
+    await first(client, turn, "TOOL_CALL_RESULT")
+    assert [(each.command, each.running) for each in (await client.turn(turn.id)).commands] == [("sleep 600", True)]
+    await stop(client, turn)
+
+    async def has_ended():
+        return not (await client.turn(turn.id)).commands[0].running
+
+    await eventually(has_ended)
