@@ -4,7 +4,7 @@ import difflib
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from perdure.text import cut, redact
 from perdure.tools.base import ToolError
@@ -19,19 +19,30 @@ def replace(data: bytes, old: str, new: str, *, everywhere: bool, path: str, sec
     if old == new:
         raise ToolError("old and new are the same, so nothing was changed.")
     pattern = re.compile(rb"(?:\r\n|(?<!\r)\n)".join(map(re.escape, _lines(old))))
-    starts = [each.start() for each in itertools.islice(pattern.finditer(data), MOST_PLACES + 1)]
+    unseen = [each.span() for secret in secrets for each in re.finditer(re.escape(secret.encode()), data)]
+
+    def is_seen(match: re.Match[bytes]) -> bool:
+        """A match in a secret is an accident, since the model was shown [redacted] there."""
+        return not any(start < match.end() and match.start() < end for start, end in unseen)
+
+    def matches(position: int = 0) -> Iterator[re.Match[bytes]]:
+        return filter(is_seen, pattern.finditer(data, position))
+
+    starts = [each.start() for each in itertools.islice(matches(), MOST_PLACES + 1)]
     if not starts:
         raise ToolError(f"old is not in {path}. {_miss(data, old, new, secrets)}")
-    if not everywhere and (second := pattern.search(data, starts[0] + 1)):
-        count = max(sum(1 for _ in pattern.finditer(data)), 2)  # the second may overlap the first
+    if not everywhere and (second := next(matches(starts[0] + 1), None)):
+        count = max(sum(1 for _ in matches()), 2)  # the second may overlap the first
         places = _places(data, starts if starts[1:] else [*starts, second.start()])
         advice = "Add some of the text around the one that you mean, or set replace_all."
         raise ToolError(f"old is in {path} {count:,} times, at {places}. {advice}")
-    lines = _lines(new)
-    edited, count = pattern.subn(
-        lambda each: _line_ending(data, each.start()).join(lines) if lines[1:] else lines[0], data
-    )
-    return edited, f"in {count:,} places, " * (count > 1) + f"at {_places(data, starts)}"
+    lines, edited, position, count = _lines(new), bytearray(), 0, 0
+    for each in matches():
+        edited += data[position : each.start()]
+        edited += _line_ending(data, each.start()).join(lines) if lines[1:] else lines[0]
+        position, count = each.end(), count + 1
+    edited += data[position:]
+    return bytes(edited), f"in {count:,} places, " * (count > 1) + f"at {_places(data, starts)}"
 
 
 def in_style_of(before: bytes, content: str) -> bytes:

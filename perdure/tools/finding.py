@@ -73,6 +73,8 @@ match."""
         advice = f"The search was stopped after {SEARCH_SECONDS} s. Simplify the pattern or narrow the path."
         raise ToolError("\n".join([*rows, advice]))
     nothing = "No file matches the glob, so nothing was searched." if glob and not listing.files else "No matches."
+    if "\n" in pattern or "\\n" in pattern:
+        nothing += " A pattern cannot match across lines: search for one of them, with context."
     return "\n".join((rows or [nothing]) + _skipped(listing))
 
 

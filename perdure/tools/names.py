@@ -10,11 +10,11 @@ import bracex
 
 from perdure.tools.base import ToolError
 
-_NOT_A_PATH = re.compile(r"""^\s|\s$|[\n\\]|^(["'`]).*\1$|^\w+://|^(\$[A-Z_]+|\$\{\w+\}|%\w+%)/""")
+_NOT_A_PATH = re.compile(r"""^\s|\s$|[\n\\]|^(["'`]).*\1$|^\w+://|^([A-Za-z]:|~[\w.-]+|\$[A-Z_]+|\$\{\w+\}|%\w+%)/""")
 
 
 def is_garbled(path: str) -> bool:
-    """Whether it has quotes, a variable, a scheme or a backslash, which a shell or a browser would have resolved."""
+    """Whether it has quotes, a variable, a scheme, a drive or a backslash, which something else would have resolved."""
     return bool(_NOT_A_PATH.search(path))
 
 

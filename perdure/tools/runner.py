@@ -32,9 +32,8 @@ SEAL_INTERVAL = 0.25
 def main() -> None:
     running = int(sys.argv[1])
     os.set_inheritable(running, False)
-    folder, workspace, argv, timeout, background, store_url, turn_id, import_path = marshal.loads(
-        sys.stdin.buffer.read()
-    )
+    job = marshal.loads(sys.stdin.buffer.read())
+    folder, workspace, argv, timeout, background, store_url, turn_id, import_path, secrets = job
     sys.path += import_path
     signals = catch_signals()
     pipe, pipe_end = os.pipe()
@@ -49,7 +48,7 @@ def main() -> None:
         return report(f"failed {error}")
     os.close(pipe_end)
     os.chdir(folder)
-    command = Command(pid, pipe, signals, background)
+    command = Command(pid, pipe, signals, background, secrets)
     try:
         status = supervise(command, timeout, store_url, turn_id)
         if not status.startswith("exit"):
@@ -120,8 +119,9 @@ def report(status: str) -> None:
 class Command:
     """A running process group, and the saving of its output."""
 
-    def __init__(self, pid: int, pipe: int, signals: int, background: bool) -> None:
+    def __init__(self, pid: int, pipe: int, signals: int, background: bool, secrets: list[bytes]) -> None:
         self.background = background
+        self._secrets, self._held = secrets, b""
         self.code: int | None = None
         self.terminated = False
         self._pid, self._pipe, self._signals = pid, pipe, signals
@@ -133,7 +133,7 @@ class Command:
         """Deal with what happens next, and say whether anything did."""
         ready, _, _ = select.select(self._sources, [], [], seconds)
         if self._pipe in ready:
-            self._save(os.read(self._pipe, PART - self._size % PART))
+            self._take(os.read(self._pipe, 65536))
         if self._signals in ready:
             self.terminated |= signal.SIGTERM in os.read(self._signals, 256)
             if self.code is None and (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
@@ -153,6 +153,7 @@ class Command:
         while self._pipe in self._sources and (left := deadline - time.monotonic()) > 0:
             self.wait(left)
         self.wait(0)
+        self._save(self._held)
 
     def signal_group(self, number: int) -> bool:
         try:
@@ -161,16 +162,26 @@ class Command:
             return False
         return True
 
-    def _save(self, data: bytes) -> None:
+    def _take(self, data: bytes) -> None:
+        """Save it less the secrets. An end that could be the start of one waits for what follows it."""
         if not data:
             self._sources.remove(self._pipe)
-            return
-        part, offset = divmod(self._size, PART)
-        if offset == 0 and part > 0:
-            self._begin_part(part)
-        with open(str(part), "ab") as file:
-            file.write(data)
-        self._size += len(data)
+        data = self._held + data
+        for secret in self._secrets:
+            data = data.replace(secret, b"[redacted]")
+        starts = (n for secret in self._secrets for n in range(1, len(secret)) if data.endswith(secret[:n]))
+        ready = len(data) - max(starts, default=0)
+        self._held = data[ready:]
+        self._save(data[:ready])
+
+    def _save(self, data: bytes) -> None:
+        while data:
+            part, offset = divmod(self._size, PART)
+            if offset == 0 and part > 0:
+                self._begin_part(part)
+            with open(str(part), "ab") as file:
+                written = file.write(data[: PART - offset])
+            self._size, data = self._size + written, data[written:]
 
     def _begin_part(self, part: int) -> None:
         if part > 2:

@@ -29,7 +29,7 @@ def main() -> None:
     except (re.error, OverflowError, RecursionError) as error:
         sys.exit(f"pattern is not a regular expression: {error}. Put \\ before a character that is meant literally.")
     for name in files:
-        for is_match, row in rows(regex, name, lines(name, secrets), around, longest_line):
+        for is_match, row in rows(regex, name, lines(name, secrets, pattern.isascii()), around, longest_line):
             most, room = most - is_match, room - len(row) - 1
             if min(most, room) >= 0:
                 report("line", row)
@@ -42,7 +42,7 @@ def report(kind: str, text: str) -> None:
     print(json.dumps([kind, text]), flush=True)
 
 
-def lines(name: str, secrets: list[str]) -> Iterator[tuple[str, int]]:
+def lines(name: str, secrets: list[str], ascii_will_do: bool) -> Iterator[tuple[str, int]]:
     """Each line's text, and its length in the file."""
     try:
         with open(name, "rb") as start:
@@ -52,6 +52,9 @@ def lines(name: str, secrets: list[str]) -> Iterator[tuple[str, int]]:
         with open(name, encoding="utf-8-sig", errors="replace", newline="\n") as file:
             while line := file.readline(LONGEST_READ):
                 text = line.rstrip("\r\n")
+                if "\ufffd" in text and not ascii_will_do:
+                    report("partly not UTF-8, where only ASCII can match", name)
+                    ascii_will_do = True
                 # Before the match, or an excerpt could show part of a secret, and a pattern could spell one out.
                 for secret in secrets:
                     text = text.replace(secret, "[redacted]")

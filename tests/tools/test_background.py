@@ -88,3 +88,10 @@ os.kill(os.getpid(), 9)
     again = await BUILT_IN["shell"].run(arguments, context(idempotency_key="turn", turn_id="turn", resumed=True))
     [command] = list_commands(settings, "turn")["turn"]
     assert command.running and command.id in again.content and (workspace / "ledger").read_text() == "ran\n"
+
+
+async def test_the_log_on_disk_holds_no_secret_even_one_written_in_pieces(call, settings, until):
+    await call("shell", command="printf sk-very; sleep 0.2; printf -- '-secret-key sk-'", background=True)
+    [log] = settings.home.glob("commands/*/log")
+    await until(log.with_name("status").exists)
+    assert log.read_text() == "[redacted] sk-"

@@ -128,3 +128,10 @@ async def test_read_paths_can_be_read_and_not_changed(context, settings, tmp_pat
     assert "may only be read" in (await call("write_file", path="../venv/new.py", content="x")).content
     for path in ("../venv/home/token", "../venv/link", "../venv-other"):
         assert (await call("read_file", path=path)).outcome == "error"
+
+
+async def test_a_search_says_when_it_could_not_have_matched(call, workspace):
+    (workspace / "latin.txt").write_bytes(b"caf\xe9\nnoir\n")
+    assert "not UTF-8, where only ASCII can match: latin.txt" in (await call("search_files", pattern="café")).content
+    assert "cannot match across lines" in (await call("search_files", pattern=r"\nnoir")).content
+    assert (await call("search_files", pattern="noir")).content == "latin.txt:2:noir"

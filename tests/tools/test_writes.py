@@ -134,3 +134,16 @@ async def test_replace_all_says_where(call, file):
 async def test_a_miss_shows_the_nearest_text(call, file, old, told):
     file.write_text("KEY = 'sk-very-secret-key'\n\ndef add(a, b):\n\treturn a + b\n")
     assert told in (await call("edit_file", path="a", old=old, new="x")).content
+
+
+async def test_an_edit_never_reaches_into_a_secret(call, workspace):
+    (workspace / "conf").write_text("key = sk-very-secret-key\n")
+    assert (await call("edit_file", path="conf", old="secret", new="x")).outcome == "error"
+    assert (await call("edit_file", path="conf", old="key", new="token", replace_all=True)).outcome == "ok"
+    assert (workspace / "conf").read_text() == "token = sk-very-secret-key\n"
+
+
+@pytest.mark.parametrize("path", ["~no-such-user/x", "C:/Users/x"])
+async def test_a_missing_home_or_a_drive_does_not_become_a_folder(call, workspace, path):
+    assert "was not created" in (await call("write_file", path=path, content="x")).content
+    assert not (workspace / path).parent.exists()
