@@ -37,7 +37,7 @@ async def test_the_model_reads_the_log_and_stops_the_command(start, call, contex
     [command] = list_commands(settings, "turn")["turn"]
     assert command.running and command.id in result.content and command.log in result.content
     assert "secret-key" not in command.command
-    await until(lambda: "key" in Path(command.log).read_text())
+    await until(lambda: "redacted" in Path(command.log).read_text())
 
     log = (await call("read_file", path=command.log)).content
     assert log.endswith("500\n[redacted]\n[Still running.]\n[Lines 403-502 of 502.]")
