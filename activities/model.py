@@ -38,7 +38,7 @@ class ModelCalls:
             attempt, context, new = opened
             tools = {name: tool for name in plan.tools if (tool := services.toolbox.get(name))}
             specs = specs_for(call.asked, tools.values())
-            load = partial(services.store.persist, attachments.get, plan.tree)
+            load = partial(self._attachment, plan)
             request = provider.Ask(
                 call.asked, plan.system_prompt, [*context.messages, *new], specs, plan.cache_scope, load
             )
@@ -58,6 +58,9 @@ class ModelCalls:
             else:
                 self._contexts.pop(plan.conversation_id, None)
             return result
+
+    async def _attachment(self, plan: Plan, hash: str) -> bytes | None:
+        return await self.services.store.read(attachments.get, plan.tree, hash)
 
     async def _stream(
         self, call: ModelCall, attempt: asks.Attempt, request: provider.Ask

@@ -153,7 +153,8 @@ async def test_files_are_attached_and_the_cost_is_shown_and_bounded(project, mod
     prices = {"input": 250, "output": 0}
 
     refused = await perdure("run", "--attach", "picture.png", "--attach", HEIC.name, "See.", code=2)
-    done = await perdure("run", "--attach", "picture.png", "--max-cost", "0.2", "See.", code=1, prices=prices)
+    async with project.client(prices=prices):
+        done = await perdure("run", "--attach", "picture.png", "--max-cost", "0.2", "See.", code=1)
 
     assert "Export it as JPEG" in refused.stderr
     assert b"data:image/png;base64," in model.requests[0].raw

@@ -14,7 +14,7 @@ APIS = ["chat_completions", "responses", "messages"]
 
 
 async def test_a_conversation_goes_on_past_awkward_files_and_through_every_api(each_database, project, model):
-    model.check, model.respond = broken, lambda request: say("Seen.")
+    model.check, model.respond = broken, lambda request: say("Seen.", prompt_tokens=9000)
     async with project.client(models={api: {"base_url": model.url, "api": api} for api in APIS}) as client:
         first = await finish(client, "See.", conversation_id="c", attachments=[photo(), scan()])
         for file, reason in [(HEIC, "Export it as JPEG"), (NOT_A_PNG, "not an image or a PDF")]:
@@ -64,11 +64,11 @@ async def test_a_model_that_cannot_see_is_asked_only_once_even_after_a_restart(p
 async def test_what_a_tool_returns_is_seen_and_outlasts_a_move_to_another_conversation(project, model, api):
     (project.folder / "a.png").write_bytes(picture().data)
     model.check = broken
-    model.script(call("read_file", path="a.png"), say("Red."), say("Still red."))
+    model.script(call("read_file", path="a.png"), say("Red."), say("A summary."), say("Still red."))
     async with project.client(api=api) as client:
-        await finish(client, conversation_id="old")
+        await finish(client, "word " * 3000, conversation_id="old")
         await settled(client, await client.compact("old", into="new"))
         await client.delete_conversation("old")
         await finish(client, conversation_id="new")
 
-    assert [base64.b64encode(picture().data) in each.raw for each in model.requests] == [False, True, True]
+    assert [base64.b64encode(picture().data) in each.raw for each in model.requests] == [False, True, False, True]
