@@ -58,6 +58,7 @@ async def ask(
     metrics.model_seconds.observe(time.monotonic() - started)
     for kind, count in reply.usage.model_dump(exclude={"cost"}).items() if reply.usage else ():
         metrics.tokens.labels(kind.removesuffix("_tokens")).inc(count)
+    metrics.cost.inc((reply.usage and reply.usage.cost) or 0)
     return reply
 
 

@@ -11,3 +11,4 @@ tokens = Counter("perdure_tokens", "Tokens, as providers report them.", ["kind"]
 tool_seconds = Histogram(
     "perdure_tool_seconds", "Time of a tool call.", ["tool", "outcome"], buckets=_SECONDS, registry=REGISTRY
 )
+cost = Counter("perdure_cost_dollars", "What those tokens cost, where that is known")

@@ -13,7 +13,7 @@ from perdure.provider import profiles
 from perdure.provider.apis import APIS
 from perdure.provider.asks import Ask, Delta, Model, Reply
 from perdure.provider.connection import Connection
-from perdure.provider.failures import ProviderError
+from perdure.provider.failures import ProviderError, TooHeavy
 from perdure.provider.omissions import Omissions
 from perdure.provider.outgoing import Json, Transcripts, to_json
 from perdure.provider.reader import UNPARSED, Reader
@@ -97,9 +97,11 @@ class Endpoint:
             except ProviderError as error:
                 if "tool_use_failed" in error.said:
                     self._stand_in(ask, reader, error)
-                elif error.kind != "rejected" or not error.said or is_accepted:
-                    raise
-                elif omissions.widen(error.said, self._plain(str(error))):
+                elif (
+                    not is_accepted
+                    and _may_be_one_part(error, ask)
+                    and omissions.widen(error.said, self._plain(str(error)))
+                ):
                     continue
                 else:
                     raise
@@ -140,3 +142,10 @@ class Endpoint:
         return (
             {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {}) | (bearer if is_gateway else {})
         )
+
+
+def _may_be_one_part(error: ProviderError, ask: Ask) -> bool:
+    """Whether the request may be taken without some part of it."""
+    if isinstance(error, TooHeavy):
+        return any(message.attachments for message in ask.messages)
+    return error.kind == "rejected" and bool(error.said)

@@ -63,6 +63,10 @@ class ProviderError(Exception):
         """The provider's whole error, in which it may name a part of the request. It stays in this package."""
 
 
+class TooHeavy(ProviderError):
+    """The request has too many bytes, which may be those of attachments and not of text."""
+
+
 def error_in(body: Any) -> Any:
     """The error that a chunk or a body carries, or None."""
     if isinstance(body, list) and body:
@@ -93,7 +97,7 @@ def classify(error: Any, status: int | None = None, headers: Mapping[str, str] |
     kind = _kind(status, codes, whole)
     window = _WINDOW.search(whole) if kind == "overflow" else None
     wait = _wait(headers or {}, whole) if kind == "transient" else None
-    return ProviderError(
+    return (TooHeavy if status == 413 and kind == "overflow" and not window else ProviderError)(
         kind,
         f"The provider answered {status or 'with an error'}: {message}",
         retry_after=None if wait is None else min(max(wait, 0), LONGEST_WAIT),

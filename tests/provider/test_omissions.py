@@ -62,11 +62,12 @@ async def test_only_the_rejected_attachment_is_left_out_and_only_for_that_model(
     "refusal",
     [
         fail(404, "No endpoints found that support image input"),
+        fail(413, b"<h1>Request Entity Too Large</h1>"),
         fail(500, "image input is not supported"),
         fail(400, "unknown variant `image_url`, expected `text`"),
     ],
 )
-async def test_a_model_that_cannot_see_gets_notes(wire, refusal):
+async def test_a_model_that_cannot_take_attachments_gets_notes(wire, refusal):
     refusing(wire, b"base64", refusal)
 
     await wire.ask(messages=[user("See", GOOD), Message(role="assistant", content="Green."), user("And", BAD, scan())])

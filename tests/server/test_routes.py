@@ -17,7 +17,7 @@ async def test_a_turn_is_accepted_once_and_its_conversation_is_forked_and_delete
 
     turn = await finish(http, **request)
     assert (turn["id"], turn["status"], turn["answer"], turn["checkpoint"]) == (id, "completed", "Hello.", None)
-    assert turn["usage"] == {"prompt_tokens": 30, "cached_tokens": 20, "completion_tokens": 1}
+    assert turn["usage"] == {"prompt_tokens": 30, "cached_tokens": 20, "completion_tokens": 1, "cost": None}
     assert await start(http, **request) == turn
     assert "different request" in detail(await http.post("/v1/turns", json=request | {"message": "Bye."}), 409)
     assert (await replay(http, turn))[0][1]["runId"] == id

@@ -34,14 +34,14 @@ async def test_the_model_uses_a_tool_and_answers(each_database, client, project,
     assert turn.id.startswith("read-the-file-") and turn.usage.cached_tokens == 7
     assert "hello" in model.requests[1].messages[-1]["content"]
     assert await roles_of(client, turn) == ["user", "assistant", "tool", "assistant"]
-    assert (await kinds_of(client, turn))[-6:] == [
-        *("TEXT_MESSAGE_END", "final_response", "assistant_answer_phase"),
+    assert (await kinds_of(client, turn))[-7:] == [
+        *("TEXT_MESSAGE_END", "model_replied", "final_response", "assistant_answer_phase"),
         *("stream_draining", "conversation_saved", "RUN_FINISHED"),
     ]
     assert await activities(project, turn) == [
-        ("call_model", "model: step 1"),
+        ("call_model", "model: step 1, on scripted"),
         ("run_tool", "read_file: a.txt"),
-        ("call_model", "model: step 2"),
+        ("call_model", "model: step 2, on scripted"),
     ]
     assert (await (await project.workflow(turn.id)).result())["answer"] == "It says hello."
 
@@ -119,7 +119,7 @@ async def test_an_answer_that_was_never_streamed_gets_its_frames_once(client, mo
     assert [(event.kind, event.delta) for event in events[1:10]] == [
         *(("REASONING_START", None), ("REASONING_MESSAGE_START", None), ("REASONING_MESSAGE_CONTENT", "Hm.")),
         *(("REASONING_MESSAGE_END", None), ("REASONING_END", None), ("TEXT_MESSAGE_START", None)),
-        *(("TEXT_MESSAGE_CONTENT", "Whole."), ("TEXT_MESSAGE_END", None), ("final_response", None)),
+        *(("TEXT_MESSAGE_CONTENT", "Whole."), ("TEXT_MESSAGE_END", None), ("model_replied", None)),
     ]
 
 
