@@ -177,6 +177,8 @@ async def _attach(ask: Ask, at: int, omitted: Omitted, files: dict[str, str]) ->
         if at >= omitted.get(mark_of(file), 0) and (data := await ask.load(file.hash)):
             files[file.hash] = base64.b64encode(data).decode()
             shown.append(file)
+            if message.role == "user":  # Ollama drops what its model cannot see, without a word
+                notes.append(f"[Attached: {file.name}. If you cannot see it, say so.]")
         else:
             notes.append(f"[perdure] {file.name} ({file.media_type}) is attached here, but you cannot be shown it.")
     return {"attachments": shown, "content": "\n\n".join(filter(None, [message.content, *notes]))}

@@ -124,3 +124,12 @@ async def test_the_same_picture_again_and_again_counts_each_time(wire):
     await wire.ask(say("Hi"), messages=messages)
 
     assert [request.raw.count(encoded(GOOD)) for request in wire.model.requests] == [0, 1]
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_an_attachment_is_named_in_case_the_server_drops_it_silently(connect, api):
+    wire = connect(api=api)
+
+    await wire.ask(say("Hi"), messages=[user("See", GOOD)])
+
+    assert b"[Attached: good.png. If you cannot see it" in wire.request.raw
