@@ -15,6 +15,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from perdure import logs
 from perdure.activities.services import Services
 from perdure.errors import PerdureError, Unavailable
+from perdure.store.admission import UnknownAgent
 from perdure.store.asks import Superseded
 from perdure.text import clean, headline, redact
 from perdure.types.payloads import HEARTBEAT_EVERY, Failure
@@ -36,6 +37,8 @@ async def attempting(services: Services) -> AsyncIterator[str]:
         yield turn_id
     except (Unavailable, Superseded) as error:
         raise again(str(error), 1) from None
+    except UnknownAgent as error:
+        raise give_up(Failure(kind="tool_changed", message=f"{error} Deploy a worker that has it.")) from None
     except PerdureError as error:
         raise _failure(str(error), type(error).__name__, Failure(kind="rejected", message=str(error))) from None
     except ApplicationError:

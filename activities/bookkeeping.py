@@ -53,7 +53,8 @@ class Bookkeeping:
     async def open_wait(self, order: ToolOrder) -> CallResult | OpenWait:
         """Start a call of `sleep` or `delegate`."""
         async with attempting(self.services) as turn_id:
-            return await self.services.store.write(_open_wait, turn_id, await self.services.plan(order.plan), order)
+            services = self.services
+            return await services.store.write(_open_wait, services, turn_id, await services.plan(order.plan), order)
 
     @activity.defn(name="perdure.receive")
     async def receive(self, steer: Steer) -> Steering | None:
@@ -92,7 +93,9 @@ def _begin(tx: Transaction, services: Services, turn_id: str, order: Begin, prom
     )
 
 
-def _open_wait(tx: Transaction, turn_id: str, plan: Plan, order: ToolOrder) -> CallResult | OpenWait:
+def _open_wait(
+    tx: Transaction, services: Services, turn_id: str, plan: Plan, order: ToolOrder
+) -> CallResult | OpenWait:
     turn, call = tx.live_turn(turn_id), order.call
     earlier = receipts.mark_started(
         tx, turn_id, call, {"turnId": child_id(call.key)} if call.kind == "delegate" else {}
@@ -106,5 +109,6 @@ def _open_wait(tx: Transaction, turn_id: str, plan: Plan, order: ToolOrder) -> C
             key=call.key, kind="sleep", since=since, deadline=since + float(arguments["seconds"]), call=call
         )
     if not earlier:
-        delegation.accept(tx, turn, plan, order, clean(arguments["task"]))
+        agent = arguments.get("agent", plan.delegates[0]) if plan.delegates else None
+        delegation.accept(tx, turn, plan, order, services.planner, clean(arguments["task"]), agent)
     return OpenWait(key=call.key, kind="child", since=since, call=call)

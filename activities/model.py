@@ -1,14 +1,13 @@
 """`call_model`: one attempt at a step's model call, streamed to the log and stored before Temporal hears of it."""
 
-from functools import partial
 
 from temporalio import activity
 
 from perdure import provider
-from perdure.activities import asking, contexts
+from perdure.activities import asking, contexts, tooling
 from perdure.activities.attempts import attempting
 from perdure.activities.services import Services
-from perdure.activities.verdicts import review
+from perdure.activities.verdicts import Reviewer, typed_answer
 from perdure.store import asks, attachments, blobs, transcript
 from perdure.store.transaction import Transaction
 from perdure.store.writer import Stream
@@ -17,7 +16,7 @@ from perdure.tools import specs_for
 from perdure.types.events import Event, Frames
 from perdure.types.messages import Message, Usage
 from perdure.types.payloads import ModelCall, ModelResult, Plan
-from perdure.types.steps import INLINE_CHARS, Call, ModelReply
+from perdure.types.steps import INLINE_CHARS, Excerpt, ModelReply
 
 
 class ModelCalls:
@@ -31,19 +30,29 @@ class ModelCalls:
         async with attempting(self.services) as turn_id:
             services = self.services
             plan = await services.plan(call.plan)
+            output = await tooling.output(services, plan)
             known = self._contexts.get(plan.conversation_id, contexts.Context())
             opened = await services.store.persist(contexts.open_attempt, turn_id, call, known)
             if isinstance(opened, ModelResult):
                 return opened
             attempt, context, new = opened
-            tools = {name: tool for name in plan.tools if (tool := services.toolbox.get(name))}
-            specs = specs_for(call.asked, tools.values())
-            load = partial(services.store.persist, attachments.get, plan.tree)
+            tools = {name: await tooling.usable(services, plan, name) for name in plan.tools}
+            offered = (tool.spec if tool else plan.specs.get(name) for name, tool in tools.items())
+            pinned = [
+                plan.specs.get(each.name, each) if tooling.is_as_pinned(plan, each) else each
+                for each in offered
+                if each
+            ]
+            specs = specs_for(call.asked, [*pinned, *([output.spec] if output else [])])
+
+            async def load(hash: str) -> bytes | None:
+                return await services.store.persist(attachments.get, plan.tree, hash)
+
             request = provider.Ask(
                 call.asked, plan.system_prompt, [*context.messages, *new], specs, plan.cache_scope, load
             )
             reply, frames = await self._stream(call, attempt, request)
-            calls = review(reply, attempt.message_id, tools, plan, services.settings)
+            calls = await Reviewer(services, plan, turn_id).review_all(reply, attempt.message_id, tools, output)
             message = reply.message.model_copy(
                 update={"tool_calls": (reply.message.tool_calls or [])[: len(calls)] or None}
             )
@@ -51,6 +60,8 @@ class ModelCalls:
             usage = reply.usage or Usage()
             tokens = (usage.prompt_tokens or request.tokens) + usage.completion_tokens
             answered = ModelReply(text=cut(message.content, INLINE_CHARS), calls=calls, cut_off=reply.cut_off)
+            if output and not reply.cut_off:
+                answered = answered.model_copy(update=typed_answer(output, message.content, calls))
             result = asking.result(call, attempt, usage, reply=answered, context_tokens=tokens)
             result = await services.store.persist(_record, plan, attempt, result, said, frames)
             if calls:
@@ -97,11 +108,9 @@ def _record(
             Event(type="TOOL_CALL_ARGS", tool_call_id=call.key, delta=call.arguments),
             Event(type="TOOL_CALL_END", tool_call_id=call.key),
         ]
-    reply = reply.model_copy(update={"calls": [_shortened(tx, attempt.turn_id, call) for call in reply.calls]})
+    reply = reply.model_copy(update={"calls": [blobs.shorten_call(tx, attempt.turn_id, call) for call in reply.calls]})
+    if reply.output:
+        text, whole = blobs.shorten(tx, attempt.turn_id, reply.output.text, INLINE_CHARS)
+        reply = reply.model_copy(update={"output": Excerpt(text=text, whole=whole)})
     step = {"head": transcript.append(tx, plan.tree, attempt.step.head, said), "reply": reply}
     return asks.record(tx, attempt, result.model_copy(update={"step": result.step.model_copy(update=step)}), events)
-
-
-def _shortened(tx: Transaction, turn_id: str, call: Call) -> Call:
-    arguments, whole = blobs.shorten(tx, turn_id, call.arguments, call.inline)
-    return call.model_copy(update={"arguments": arguments, "whole": whole})

@@ -25,6 +25,7 @@ class Services:
     planner: Planner
     route: Route
     searchable: bool
+    deps: object
     worker_id: str = field(default_factory=lambda: secrets.token_hex(8))
     _plans: LRUCache[str, Plan] = field(default_factory=lambda: LRUCache(PLANS))
 

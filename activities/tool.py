@@ -1,45 +1,50 @@
 """`run_tool`: one tool call, between the receipt that it started and the receipt of its result."""
 
 import asyncio
+import json
 import secrets
-import threading
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
+from pydantic import JsonValue
 from temporalio import activity
 
 from perdure import metrics
+from perdure.activities import tooling
 from perdure.activities.attempts import again, attempting
 from perdure.activities.services import Services
 from perdure.activities.tool_output import ToolOutput
-from perdure.store import Store, receipts, seen
+from perdure.activities.verdicts import Reviewer, fits
+from perdure.store import Store, blobs, receipts, seen
 from perdure.store.transaction import Sealed
-from perdure.tools import Tool, ToolContext, TransientError
+from perdure.text import clean, cut, redact
+from perdure.tools import Tool, TransientError, Wait
 from perdure.types.events import custom
 from perdure.types.messages import ToolResult
 from perdure.types.payloads import Plan, ToolOrder
 from perdure.types.steps import Call, CallResult
+from perdure.types.waits import OpenWait, answer_key
 
 MAX_ATTEMPTS = 5
+
+Outcome = CallResult | OpenWait
 
 
 class ToolCalls:
     services: Services
 
     def __init__(self) -> None:
-        self._running: dict[str, asyncio.Task[CallResult]] = {}
+        self._running: dict[str, asyncio.Task[Outcome | Call]] = {}
         self._late: set[asyncio.Task[None]] = set()
 
     @activity.defn
-    async def run_tool(self, order: ToolOrder) -> CallResult:
+    async def run_tool(self, order: ToolOrder) -> Outcome | Call:
         """The call runs in a task of its own. If Temporal gives up on this attempt, the next one joins that task."""
         async with attempting(self.services) as turn_id:
-            call, plan = order.call, await self.services.plan(order.plan)
-            task = self._running.get(call.key)
-            if task is None:
-                task = self._running[call.key] = asyncio.create_task(self._call(turn_id, plan, call))
-                task.add_done_callback(lambda done: (self._running.pop(call.key), done.cancelled() or done.exception()))
+            key, plan = order.call.key, await self.services.plan(order.plan)
+            if (task := self._running.get(key)) is None:
+                task = self._running[key] = asyncio.create_task(self._check_and_call(turn_id, plan, order))
+                task.add_done_callback(lambda done: (self._running.pop(key), done.cancelled() or done.exception()))
             while True:
                 try:
                     return await asyncio.shield(task)
@@ -52,19 +57,47 @@ class ToolCalls:
         """Wait for the calls whose attempts Temporal gave up on. Each heeds the drain by itself."""
         await asyncio.gather(*self._running.values(), *self._late, return_exceptions=True)
 
-    async def _call(self, turn_id: str, plan: Plan, call: Call) -> CallResult:
-        services, tool = self.services, self.services.toolbox.get(call.tool)
+    async def _check_and_call(self, turn_id: str, plan: Plan, order: ToolOrder) -> Outcome | Call:
+        """A call is looked at again if its tool or its arguments are not those that were reviewed."""
+        services, store, call = self.services, self.services.store, order.call
+        tool = await tooling.usable(services, plan, call.tool)
+        if tool and call.kind != "unreviewed" and not order.edited and tooling.is_as_pinned(plan, tool.spec):
+            return await self._call(turn_id, plan, call, tool)
+        if known := await store.persist(receipts.outcome, call.key):
+            return known
+        if tool is None:
+            raise await tooling.leave_tool(services, call.tool)
+        arguments = await store.persist(blobs.restore, call.arguments, call.whole)
+        if call.kind != "unreviewed" and not order.edited:
+            if call.approval and not fits(tool, arguments):
+                raise tooling.changed(f"The tool {call.tool!r} has changed, and the approved arguments no longer fit.")
+            return await self._call(turn_id, plan, call, tool)
+        reviewed = await Reviewer(services, plan, turn_id).review(
+            call.model_copy(update={"arguments": arguments}), tool
+        )
+        short = await store.persist(blobs.shorten_call, turn_id, reviewed)
+        if not order.edited:
+            return short
+        if reviewed.refusal:
+            told = f"The call did not run: its approver changed the arguments. {reviewed.refusal}"
+            return await store.persist(receipts.finish, turn_id, short, ToolResult(content=told, outcome="error"), [])
+        return await self._call(turn_id, plan, short, tool, arguments=json.loads(reviewed.arguments))
+
+    async def _call(self, turn_id: str, plan: Plan, call: Call, tool: Tool, **shown: JsonValue) -> Outcome:
+        services = self.services
         claim = (turn_id, call, services.worker_id, secrets.token_hex(8), _recovery(tool))
-        while (permit := await services.store.persist(receipts.start, *claim)) is None:
+        while (permit := await services.store.persist(receipts.start, *claim, shown)) is None:
             if activity.is_worker_shutdown():
                 raise again("The worker is draining.", 0)
             await asyncio.sleep(0.25)
-        if isinstance(permit, CallResult):
+        if not isinstance(permit, receipts.Permit):
             return permit
         progress = ToolOutput(services.store.writer, turn_id, call.key, services.settings.secrets)
         try:
-            gone = ToolResult(content=f"The tool {call.tool!r} is no longer available.", outcome="error")
-            result = await self._supervise(tool, turn_id, plan, call, permit, progress) if tool else gone
+            result = await self._supervise(tool, turn_id, plan, call, permit, progress)
+        except Wait as wait:
+            opened = _opened(wait, call, services.settings.secrets)
+            return await services.store.persist(receipts.wait, turn_id, opened, await progress.close())
         except TransientError as error:
             result = await self._retry_or_report(turn_id, call, error)
         finally:
@@ -75,15 +108,9 @@ class ToolCalls:
         self, tool: Tool, turn_id: str, plan: Plan, call: Call, permit: receipts.Permit, progress: ToolOutput
     ) -> ToolResult:
         """Run the tool until it returns, the turn ends, or this worker has to leave it."""
-        context = ToolContext(
-            idempotency_key=call.key,
-            turn_id=turn_id,
-            conversation_id=plan.conversation_id,
-            metadata=plan.metadata,
-            workspace=Path(plan.workspace),
-            settings=self.services.settings,
+        context = tooling.context(
+            *(self.services, plan, turn_id, call.key),
             progress=progress,
-            stopping=threading.Event(),
             resumed=permit.resumed,
             seen=_Seen(self.services.store, f"/{turn_id}" if plan.ephemeral else plan.conversation_id),
             on_late=lambda result: self._record_late(turn_id, call, result),
@@ -142,7 +169,18 @@ class _Seen:
         await self.store.persist(seen.put, self.owner, path, digest)
 
 
-def _recovery(tool: Tool | None) -> receipts.Recovery:
-    if tool and tool.repeatable:
-        return "repeat"
-    return "reattach" if tool and tool.detached else "none"
+def _opened(wait: Wait, call: Call, secrets: list[str]) -> OpenWait:
+    now = time.time()
+    return OpenWait(
+        key=answer_key(wait.key or call.key),
+        kind="question",
+        since=now,
+        deadline=now + wait.timeout if wait.timeout else None,
+        call=call,
+        text=cut(redact(clean(wait.prompt), secrets), call.inline),
+        from_user=wait.from_user,
+    )
+
+
+def _recovery(tool: Tool) -> receipts.Recovery:
+    return "repeat" if tool.repeatable else "reattach" if tool.detached else "none"

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from perdure.store.writer import Stream, Writer
-from perdure.text import clean, cut, redact
+from perdure.text import URL_SO_FAR, clean, cut, redact
 from perdure.types.events import Event, custom
 
 EVENT_CHARS = 4_000
@@ -40,7 +40,8 @@ class ToolOutput:
     def _send(self) -> None:
         # An end that could be the start of a secret waits for what follows it.
         starts = (n for secret in self._secrets for n in range(1, len(secret)) if self._text.endswith(secret[:n]))
-        ready = len(self._text) - max(starts, default=0)
+        url = URL_SO_FAR.search(self._text[-520:])
+        ready = len(self._text) - max([*starts, len(url[0]) if url else 0])
         text, self._text, self._timer = cut(self._text[:ready], EVENT_CHARS), self._text[ready:], None
         if text:
             self._sent += len(text)

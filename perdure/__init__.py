@@ -8,7 +8,9 @@ if TYPE_CHECKING:
     from perdure.client import Client
     from perdure.errors import (
         Conflict,
+        Forbidden,
         InvalidRequest,
+        NotCompleted,
         NotFound,
         PerdureError,
         QueueFull,
@@ -17,11 +19,11 @@ if TYPE_CHECKING:
         Unavailable,
     )
     from perdure.settings import Settings
-    from perdure.tools import Tool, ToolContext, ToolError, TransientError, tool
+    from perdure.tools import Agent, Tool, ToolContext, ToolError, TransientError, Wait, tool
     from perdure.types.conversations import Conversation
     from perdure.types.events import Event
     from perdure.types.messages import Message
-    from perdure.types.turns import Approval, Turn
+    from perdure.types.turns import Approval, Question, Turn
     from perdure.worker.plugin import Plugin
 else:
 
@@ -46,17 +48,21 @@ _MODULES = [
 ]
 
 __all__ = [
+    "Agent",
     "Approval",
     "Attachment",
     "Client",
     "Conflict",
     "Conversation",
     "Event",
+    "Forbidden",
     "InvalidRequest",
     "Message",
+    "NotCompleted",
     "NotFound",
     "PerdureError",
     "Plugin",
+    "Question",
     "QueueFull",
     "Settings",
     "SettingsError",
@@ -67,5 +73,6 @@ __all__ = [
     "TransientError",
     "Turn",
     "Unavailable",
+    "Wait",
     "tool",
 ]

@@ -1,31 +1,47 @@
 """The one door to perdure. The command line and the HTTP service are thin calls on it."""
 
 import asyncio
+import logging
 import math
 import secrets
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self, cast
 
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from perdure import tools as toolkit
 from perdure.attachments import Attachment, prepare
 from perdure.cluster import Cluster
-from perdure.errors import Conflict, InvalidRequest, TooLarge, explain
+from perdure.errors import Conflict, InvalidRequest, NotCompleted, TooLarge, explain
 from perdure.settings import Settings
-from perdure.store import Store, admission, conversations, deletion, ending, queue, requests, steering, turns, waits
+from perdure.store import (
+    Store,
+    admission,
+    answers,
+    conversations,
+    deletion,
+    ending,
+    queue,
+    requests,
+    steering,
+    turns,
+    workers,
+)
 from perdure.store.admission import Planner, Route
+from perdure.store.transaction import Transaction
 from perdure.tools import Tool
+from perdure.tools.agent import Agent, Output
+from perdure.types.agents import Offers
 from perdure.types.conversations import Conversation, ConversationSummary
-from perdure.types.events import Event
-from perdure.types.messages import AttachmentRef, Message, unpaired
-from perdure.types.payloads import Ending, Resume
+from perdure.types.events import NEEDS_SOMEONE, Event
+from perdure.types.messages import AttachmentRef, Message, ToolSpec, unpaired
+from perdure.types.payloads import ApproveSignal, Ending, Resume
 from perdure.types.turns import (
     MAX_ATTACHMENTS,
     TOO_LARGE,
-    Answer,
+    Answered,
     Command,
     EndReason,
     Id,
@@ -38,8 +54,9 @@ from perdure.types.turns import (
     TurnRequest,
     new_id,
 )
-from perdure.types.waits import Resolution
 from perdure.worker.embedded import Parts
+
+logger = logging.getLogger(__name__)
 
 _ID = TypeAdapter[str](Id)
 
@@ -49,17 +66,25 @@ Attachable = Attachment | AttachmentRef | Path | str
 class Client:
     """Starts, follows and operates turns. Use it as `async with Client() as client`.
 
-    With `worker=True`, or with `tools`, this process also runs turns, and leaving the block drains it. Otherwise they
-    run wherever a `perdure serve` or `perdure worker` with the same settings does.
+    With `worker=True`, `tools` or `agents`, this process also runs turns, and leaving the block drains it. Otherwise
+    they run wherever a `perdure serve` or `perdure worker` with the same settings does.
     """
 
-    def __init__(self, settings: Settings | None = None, *, worker: bool = False, tools: Sequence[Tool] = ()) -> None:
+    def __init__(
+        self,
+        settings: Settings | None = None,
+        *,
+        worker: bool = False,
+        tools: Sequence[Tool] = (),
+        agents: Sequence[Agent[Any]] = (),
+        deps: object = None,
+    ) -> None:
         self.settings = settings or Settings.load()
         self.picked_up: list[str] = []
         """The turns that this process's worker found under way when it started."""
-        self._hosts_worker = worker or bool(tools)
-        self._tools = tools
-        self._planner: Planner | None = None
+        self._hosts_worker = worker or bool(tools or agents)
+        self._code = (tools, agents, deps)
+        self._planner: Planner = _leave_to_a_worker
         self._stack = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -70,6 +95,20 @@ class Client:
 
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
+
+    async def run(self, agent: Agent[Output], message: str, **fields: Any) -> Output:
+        """Start a turn, and give its answer as the agent's output type. `fields` are those of `start`.
+
+        It waits through approvals, questions and pauses. A turn that ends with no answer raises `NotCompleted`.
+        """
+        turn = await self.start(message, agent=agent, **fields)
+        async for event in self.events(turn.id, after=turn.last_event_id):
+            if event.kind == "paused" and event.value:
+                logger.warning("Turn %s is paused (%s). %s", turn.id, event.value["reason"], event.value["error"] or "")
+        turn = await self.turn(turn.id)
+        if turn.answer is None:
+            raise NotCompleted(turn)
+        return cast(Output, turn.answer) if agent.output is str else agent.adapter.validate_json(turn.answer)
 
     async def start(
         self,
@@ -82,6 +121,9 @@ class Client:
         source: str = "api",
         ephemeral: bool = False,
         metadata: Mapping[str, JsonValue] | None = None,
+        agent: Agent[Any] | str | None = None,
+        output_schema: Mapping[str, JsonValue] | None = None,
+        client_tools: Sequence[ToolSpec | Mapping[str, JsonValue]] = (),
         model: str | None = None,
         system_prompt: str | None = None,
         tools: Sequence[str] | None = None,
@@ -97,6 +139,7 @@ class Client:
         given = {
             name: value for name, value in locals().items() if name in TurnRequest.model_fields and value is not None
         }
+        given["agent"] = agent.name if isinstance(agent, Agent) else agent
         given["attachments"] = await asyncio.to_thread(_prepared, attachments) if attachments else []
         with _checking():
             request = TurnRequest.model_validate(given)
@@ -119,7 +162,7 @@ class Client:
                 aclosing(self._store.feed.follow(turn_id, turn.last_event_id)) as events,
             ):
                 async for event in events:
-                    if event.kind in ("paused", "approval_requested"):
+                    if event.kind in NEEDS_SOMEONE:
                         turn = await self.turn(turn_id)
                         if turn.status not in ("queued", "running"):
                             return turn
@@ -191,7 +234,7 @@ class Client:
 
     async def shutdown(self, turn_id: str) -> Turn:
         """Ask the turn to pause once its running calls have finished."""
-        await self._store.read(waits.pauses, turn_id)
+        await self._store.read(answers.pauses, turn_id)
         await self._signal(turn_id, "shutdown")
         return await self.turn(turn_id)
 
@@ -226,13 +269,30 @@ class Client:
             await self._store.write(requests.change_model, turn_id, checked["model"])
         return await self._resume(turn_id, checked.get("model"))
 
-    async def approve(self, turn_id: str, approval_id: str, *, always: bool = False) -> Turn:
-        """Let a call run. With `always`, so may that tool's other calls in this turn."""
-        return await self._answer(turn_id, approval_id, True, None, always)
+    async def approve(
+        self,
+        turn_id: str,
+        approval_id: str,
+        *,
+        always: bool = False,
+        arguments: Mapping[str, JsonValue] | None = None,
+        by: str | None = None,
+    ) -> Turn:
+        """Let a call run, perhaps with other `arguments`. With `always`, so may the tool's later calls in this turn."""
+        return await self._decide(turn_id, approval_id, approved=True, always=always, arguments=arguments, by=by)
 
-    async def deny(self, turn_id: str, approval_id: str, reason: str | None = None, *, always: bool = False) -> Turn:
+    async def deny(
+        self, turn_id: str, approval_id: str, reason: str | None = None, *, always: bool = False, by: str | None = None
+    ) -> Turn:
         """Refuse a call. The model is told, with the reason."""
-        return await self._answer(turn_id, approval_id, False, reason, always)
+        return await self._decide(turn_id, approval_id, approved=False, reason=reason, always=always, by=by)
+
+    async def answer(self, turn_id: str, key: str, value: JsonValue) -> Turn:
+        """Give a question, or a tool's `Wait`, its result. An early answer is kept, and the first one stands."""
+        with _checking():
+            given = Answered(key=key, value=value)
+        await self._store.write(answers.answer, turn_id, given.key, given.value)
+        return await self.turn(turn_id)
 
     async def send(self, turn_id: str, message: str) -> Turn:
         """Steer a turn. Gives the turn that has the message: a new one, if it came too late for this one."""
@@ -273,6 +333,13 @@ class Client:
     async def status(self) -> ServiceStatus:
         return await self._store.read(turns.service_status, self._cluster.address, self._cluster.ui_url)
 
+    async def offers(self) -> Offers | None:
+        """The agents and tools that the live workers have. None if there is no worker to say."""
+        found = await self._store.read(workers.catalogues, self.settings.task_queue)
+        agents = {name: spec.description for each in found for name, spec in each.agents.items()}
+        tools = sorted({name for each in found for name in each.tools})
+        return Offers(agents=agents, tools=tools, models=list(self.settings.models)) if found else None
+
     async def tally(self) -> dict[tuple[Status, str], int]:
         """How many turns the store has of each status and reason."""
         return await self._store.read(turns.tally)
@@ -287,7 +354,7 @@ class Client:
             from perdure.worker.host import host
             from perdure.worker.runtime import Runtime, require_model
 
-            runtime = Runtime(settings, self._tools)
+            runtime = Runtime(settings, *self._code)
             await require_model(settings)
         self._store = await stack.enter_async_context(aclosing(Store(settings, toolkit.salvage)))
         await self._store.open()
@@ -308,16 +375,16 @@ class Client:
         """Asked before a turn is accepted, so that a caller who is refused has left nothing behind."""
         return Route(await self._cluster.check(), self.settings.task_queue)
 
-    async def _answer(self, turn_id: str, key: str, approved: bool, reason: str | None, always: bool) -> Turn:
+    async def _decide(self, turn_id: str, key: str, **answer: Any) -> Turn:
         with _checking():
-            answer = Answer(approved=approved, reason=reason, always=always)
-        await self._store.write(waits.approve, turn_id, Resolution(key=key, **answer.model_dump()))
+            given = ApproveSignal(**answer).resolving(key)
+        await self._store.write(answers.approve, turn_id, given)
         return await self.turn(turn_id)
 
     async def _resume(self, turn_id: str, model: str | None) -> Turn:
-        pauses = await self._store.read(waits.pauses, turn_id)
+        pauses = await self._store.read(answers.pauses, turn_id)
         await self._signal(turn_id, "resume", *([Resume(model=model)] if model else []))
-        await self._store.write(waits.resume, pauses, model)
+        await self._store.write(answers.resume, pauses, model)
         return await self.turn(turn_id)
 
     async def _signal(self, turn_id: str, name: str, *args: object) -> None:
@@ -331,6 +398,13 @@ class Client:
             turn.model_copy(update={"temporal_ui_url": self._cluster.link(turn.id), "commands": commands[turn.id]})
             for turn in found
         ]
+
+
+def _leave_to_a_worker(tx: Transaction, request: TurnRequest) -> None:
+    """An agent that no live worker has is refused now. With no worker up, the request has to wait for one."""
+    found = workers.catalogues(tx, tx.settings.task_queue) if request.agent else []
+    if found and not any(request.agent in each.agents for each in found):
+        raise InvalidRequest(found[0].lacks(request))
 
 
 def _prepared(attachments: Sequence[Attachable]) -> list[AttachmentRef]:

@@ -5,12 +5,19 @@ PerdureError
 ├── InvalidRequest   an argument is wrong
 │   └── TooLarge     ... because it is past a stated limit
 ├── NotFound         no such turn, conversation or approval
+├── Forbidden        this caller may not do that
 ├── Conflict         the turn or conversation is not in a state that allows this
 ├── QueueFull        too many turns are waiting
+├── NotCompleted     the turn that `Client.run` waited for ended without an answer
 └── Unavailable      Temporal, the store or an embedded part cannot be reached
 """
 
+from typing import TYPE_CHECKING
+
 from pydantic import ValidationError
+
+if TYPE_CHECKING:
+    from perdure.types.turns import Turn
 
 
 class PerdureError(Exception):
@@ -33,12 +40,24 @@ class NotFound(PerdureError):
     """There is no such turn, conversation or approval."""
 
 
+class Forbidden(PerdureError):
+    """This caller may not do that."""
+
+
 class Conflict(PerdureError):
     """The turn or conversation is not in a state that allows this."""
 
 
 class QueueFull(PerdureError):
     """Too many turns are waiting. Nothing was stored."""
+
+
+class NotCompleted(PerdureError):
+    """The turn was stopped, failed or reached a limit. Its work is kept, and `Client.retry` can carry it on."""
+
+    def __init__(self, turn: "Turn") -> None:
+        super().__init__(f"Turn {turn.id!r} ended as {turn.end_reason}. {turn.error or ''}".strip())
+        self.turn = turn
 
 
 class Unavailable(PerdureError):

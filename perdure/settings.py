@@ -17,6 +17,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from perdure.errors import SettingsError, explain
 from perdure.text import digest
+from perdure.types.agents import AgentName, AgentSpec
+from perdure.types.schemas import checked
 
 EMBEDDED = "embedded"
 OPENAI_URL = "https://api.openai.com/v1"
@@ -118,6 +120,16 @@ class ModelSettings(BaseModel):
     """Names from `models` to ask, in order, in an outage or when the quota is used up."""
 
 
+class AgentSettings(AgentSpec, frozen=True):
+    """An `[agents.NAME]`."""
+
+    model_config = _CONFIG
+
+    tools: Names = Field(default=[])
+    delegates: Names = Field(default=[])
+    output_schema: Annotated[dict[str, JsonValue], _JSON, AfterValidator(checked)] | None = None
+
+
 class Settings(ModelSettings):
     """Every setting. `Settings.load()` reads them from the environment and the current folder."""
 
@@ -144,7 +156,9 @@ class Settings(ModelSettings):
     """The same for its first delta, and while it reasons unseen. The default is six times `stall_timeout`."""
 
     tools: Names = []
-    """Modules or `.py` files that define tools."""
+    """Modules or `.py` files that define tools or agents."""
+    agents: Annotated[dict[AgentName, AgentSettings], _JSON] = {}
+    """Agents by name."""
     builtin_tools: Names | None = None
     """The built-in tools to offer, or `all`. The default is all of them, or none if you have tools of your own."""
     read_paths: Annotated[list[Location], BeforeValidator(_split)] = []
@@ -157,6 +171,8 @@ class Settings(ModelSettings):
     """Whether tools with side effects wait for an approval: `ask` or `auto`."""
     approvals: Annotated[dict[str, Literal["auto", "ask", "operator"]], _JSON] = {}
     """`auto`, `ask` or `operator` for single tools, by name."""
+    approval_timeout: Annotated[Seconds, Field(gt=0)] | None = None
+    """How long an approval stays open. The default is for ever."""
 
     max_steps: Count = 200
     """A turn's limit on steps; 0 is none."""
@@ -198,10 +214,18 @@ class Settings(ModelSettings):
     """Make a draining worker wait for its shell commands. Set it wherever they would die with the worker."""
     token: Header | None = Field(default=None, repr=False)
     """The HTTP bearer token. The default is made on first start, in the home."""
+    secret_variables: Names = Field(default=[], alias="secrets")
+    """Names of more variables whose values are redacted."""
     allowed_origins: Names = []
     """Other web origins that may call the HTTP API."""
     log_format: Literal["text", "json"] = "text"
     """How `serve` and `worker` write their logs: `text` or `json`."""
+
+    _dotenv_secrets: list[str] = []
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
 
     @classmethod
     def load(cls, **flags: Any) -> Self:
@@ -223,12 +247,13 @@ class Settings(ModelSettings):
         variables = {entry.name: entry for entry in [*dotenv, *environment]}
         if values.get("model", EMBEDDED) != EMBEDDED:
             latest = _vendor(str(values["model"]), values.get("base_url"), variables) | latest
-            values = {name: entry.value for name, entry in latest.items() if name in cls.model_fields} | values
+            values = {name: entry.value for name, entry in latest.items() if name in cls.names()} | values
         try:
             settings = cls.model_validate(values)
         except ValidationError as error:
             name = str(error.errors()[0]["loc"][0])
             raise SettingsError(f"{latest[name].origin}: {explain(error)}") from None
+        settings._dotenv_secrets = [each.value for each in dotenv if each.name in settings.secret_variables]
         if models := {name: _completed(name, each, variables) for name, each in settings.models.items()}:
             return settings.model_copy(update={"models": models})
         return settings
@@ -248,7 +273,13 @@ class Settings(ModelSettings):
 
     @property
     def secrets(self) -> list[str]:
-        """Values to keep out of histories, logs and events. Short ones are placeholders such as `none`."""
+        """Values to keep out of histories, logs and events."""
+        named = [*self._dotenv_secrets, *(os.environ.get(name, "").strip() for name in self.secret_variables)]
+        return sorted({*self.credentials, *(value for value in named if len(value) >= 4)}, key=len, reverse=True)
+
+    @property
+    def credentials(self) -> list[str]:
+        """perdure's own secrets, which no command gets. Short ones are placeholders such as `none`."""
         models = [self, *self.models.values()]
         named = [*(header for each in models for header in each.headers.items()), *self.temporal_env.items()]
         urls = [self.database_url, *(each.base_url for each in models)]
@@ -258,7 +289,7 @@ class Settings(ModelSettings):
             *(unquote(urlsplit(url).password or "") for url in urls if url),
             *(value.removeprefix("Bearer ") for name, value in named if is_secret(name)),
         ]
-        return sorted({value for value in values if value and len(value) >= 8}, key=len, reverse=True)
+        return [value for value in values if value and len(value) >= 8]
 
     def _made_token(self) -> str | None:
         """Read each time, since a server may make it long after this process has started."""
@@ -353,12 +384,12 @@ def _variables(variables: list[_Entry], *, strict: bool) -> Iterator[_Entry]:
         entry = variable._replace(name=variable.name.lower().removeprefix("perdure_"))
         if variable.name.startswith("TEMPORAL_") and entry.name != "temporal_env":
             yield entry
-        elif variable.name.startswith("PERDURE_") and (strict or entry.name in Settings.model_fields):
+        elif variable.name.startswith("PERDURE_") and (strict or entry.name in Settings.names()):
             yield _known(entry)
 
 
 def _known(entry: _Entry) -> _Entry:
-    names = [*Settings.model_fields, *(f"temporal_{name}" for name in _TEMPORAL_SIBLINGS)]
+    names = [*Settings.names(), *(f"temporal_{name}" for name in _TEMPORAL_SIBLINGS)]
     if entry.name not in names:
         nearest = difflib.get_close_matches(entry.name.lower().removeprefix("perdure_"), names, n=1, cutoff=0)[0]
         raise SettingsError(f"{entry.origin}: there is no setting {entry.name!r}. Did you mean {nearest!r}?")

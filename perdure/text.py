@@ -5,6 +5,10 @@ import re
 from collections.abc import Iterable
 
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+# Not a placeholder, as in the source of a program: {password}, ${PASSWORD}, %s or <password>.
+_URL_PASSWORD = re.compile(r"""(://[^\s:/?#"']{0,256}:)(?![{<]|\$[{(A-Z_]|%[s(]|\*+@)(?!\d+[,;])[^\s/"'<>]{1,256}@""")
+URL_SO_FAR = re.compile(r"""(?:(?<=[a-z]):/|://[^\s/"'<>]{0,513})\Z""")
+"""An end of a text that may turn out to hold a password."""
 
 
 def clean(text: str) -> str:
@@ -30,7 +34,7 @@ def headline(text: str, limit: int = 80) -> str:
 def redact(text: str, secrets: Iterable[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, "[redacted]")
-    return text
+    return _URL_PASSWORD.sub(r"\1[redacted]@", text) if "@" in text else text
 
 
 def digest(*parts: str) -> str:

@@ -2,23 +2,6 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
-
-
-@dataclass
-class Said:
-    reasoning: list[str]
-    text: list[str]
-    calls: list[tuple[str, str, str]]
-    """Each call's id, name and arguments."""
-    finish: str
-    """As chat/completions spells it."""
-    prompt_tokens: int | None
-    cached_tokens: int
-    completion_tokens: int
-
-    def prompt(self, request):
-        return len(request.raw) // 4 if self.prompt_tokens is None else self.prompt_tokens
 
 
 def signature(request, thought):

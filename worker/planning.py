@@ -1,50 +1,99 @@
-"""What a turn pins when it starts: its request's choices, over this worker's settings."""
+"""What a turn pins when it starts: its request's choices, over its agent's, over this worker's settings."""
+
+from dataclasses import dataclass
+from typing import Any
 
 from perdure.errors import InvalidRequest
 from perdure.provider import Models
 from perdure.settings import EMBEDDED, Settings
+from perdure.store import workers
+from perdure.store.admission import UnknownAgent
+from perdure.store.transaction import Transaction
 from perdure.tools import Toolbox
+from perdure.tools.declared import delegate_among
 from perdure.tools.toolbox import BUILT_IN
+from perdure.types.agents import FINAL_ANSWER, AgentSpec, Catalogue
+from perdure.types.messages import ToolSpec
 from perdure.types.payloads import Limits, Plan
 from perdure.types.turns import TurnRequest
 
 
-def plan(settings: Settings, toolbox: Toolbox, models: Models, request: TurnRequest) -> Plan:
-    offered = toolbox.names()
-    if unknown := [name for name in request.tools or [] if name not in offered]:
-        raise InvalidRequest(f"tools: there is no tool {unknown[0][:100]!r}. The tools are: {', '.join(offered)}.")
-    budgets = {
-        name: getattr(settings, name) if getattr(request, name) is None else getattr(request, name)
-        for name in ("max_steps", "max_tokens", "max_seconds", "max_cost")
-    }
-    chain = models.chain(request.model or settings.model)
-    if budgets["max_cost"] and (unpriced := [model.name[:100] for model in chain if not model.priced]):
-        raise InvalidRequest(f"max_cost: the price of {unpriced[0]!r} is unknown. Set its `prices`, or use max_tokens.")
-    has_default_prompt = request.system_prompt is None and "system_prompt" not in settings.model_fields_set
-    has_files = toolbox.get("read_file") is BUILT_IN["read_file"]
-    return Plan(
-        model=request.model or settings.model,
-        describes_project=has_default_prompt and has_files and (request.model or settings.model) != EMBEDDED,
-        ephemeral=request.ephemeral,
-        system_prompt=settings.system_prompt if request.system_prompt is None else request.system_prompt,
-        tools=[name for name in offered if request.tools is None or name in request.tools],
-        workspace=_workspace(settings, request.workspace or "."),
-        approval="waived" if request.approval == "auto" else request.approval or settings.approval,
-        metadata=request.metadata,
-        limits=Limits(
-            **budgets,
-            context_tokens=chain[0].window,
-            retry_paused_after=settings.retry_paused_after,
-            max_children=settings.max_children,
-        ),
-    )
+@dataclass(frozen=True)
+class Planner:
+    settings: Settings
+    toolbox: Toolbox
+    models: Models
+
+    def __call__(self, tx: Transaction, request: TurnRequest) -> Plan:
+        settings, catalogue = self.settings, self._catalogue(tx, request)
+        agent = catalogue.agents[request.agent] if request.agent else AgentSpec()
+
+        def chosen(name: str) -> Any:
+            return next(value for each in (request, agent, settings) if (value := getattr(each, name)) is not None)
+
+        chain = self.models.chain(chosen("model"))
+        if chosen("max_cost") and (unpriced := [model.name[:100] for model in chain if not model.priced]):
+            fix = "Set its `prices`, or use max_tokens."
+            raise InvalidRequest(f"max_cost: the price of {unpriced[0]!r} is unknown. {fix}")
+        specs, declared = _tools(catalogue, agent, request)
+        has_prompt = (request.system_prompt, agent.system_prompt) != (None, None)
+        has_files = "read_file" in catalogue.tools_for(request.agent) and (
+            self.toolbox.get("read_file") is BUILT_IN["read_file"]
+        )
+        return Plan(
+            agent=request.agent,
+            model=chosen("model"),
+            system_prompt=chosen("system_prompt"),
+            describes_project=has_files
+            and not (has_prompt or "system_prompt" in settings.model_fields_set or chosen("model") == EMBEDDED),
+            ephemeral=request.ephemeral,
+            tools=sorted({*specs, *(name for name in agent.tools if request.tools is None)}),
+            specs=specs,
+            declared=declared,
+            delegates=agent.delegates,
+            output_schema=agent.output_schema if request.output_schema is None else request.output_schema,
+            output_is_the_agents=request.output_schema is None and self._has_type(request.agent, agent),
+            workspace=self._workspace(request.workspace or "."),
+            approval="waived" if request.approval == "auto" else request.approval or settings.approval,
+            metadata=request.metadata,
+            limits=Limits(
+                **{name: chosen(name) for name in ("max_steps", "max_tokens", "max_seconds", "max_cost")},
+                context_tokens=chain[0].window,
+                retry_paused_after=settings.retry_paused_after,
+                max_children=settings.max_children,
+            ),
+        )
+
+    def _catalogue(self, tx: Transaction, request: TurnRequest) -> Catalogue:
+        """Ours, or else that of a worker which has what the request names."""
+        ours = self.toolbox.catalogue()
+        if (problem := ours.lacks(request)) is None:
+            return ours
+        for theirs in workers.catalogues(tx, self.settings.task_queue):
+            if theirs.lacks(request) is None:
+                return theirs
+        raise (UnknownAgent if problem.startswith("agent:") else InvalidRequest)(problem)
+
+    def _has_type(self, name: str | None, agent: AgentSpec) -> bool:
+        return agent.output_schema is not None and name not in self.settings.agents
+
+    def _workspace(self, folder: str) -> str:
+        try:
+            path = (self.settings.workspace / folder).resolve()
+            if path.is_relative_to(self.settings.workspace) and path.is_dir():
+                return str(path)
+        except (OSError, RuntimeError):  # a name that is too long, or a loop of links
+            pass
+        raise InvalidRequest(f"workspace: {folder[:100]!r} is not a folder inside the configured workspace.")
 
 
-def _workspace(settings: Settings, folder: str) -> str:
-    try:
-        path = (settings.workspace / folder).resolve()
-        if path.is_relative_to(settings.workspace) and path.is_dir():
-            return str(path)
-    except (OSError, RuntimeError):  # a name that is too long, or a loop of links
-        pass
-    raise InvalidRequest(f"workspace: {folder[:100]!r} is not a folder inside the configured workspace.")
+def _tools(catalogue: Catalogue, agent: AgentSpec, request: TurnRequest) -> tuple[dict[str, ToolSpec], list[str]]:
+    """What the model is told of each tool, and the names of those that no worker's code stands behind."""
+    names = catalogue.tools_for(request.agent) if request.tools is None else request.tools
+    specs = {name: catalogue.tools[name] for name in names if name in catalogue.tools}
+    # A front end's tool never takes the place of one of ours.
+    taken = {*names, *BUILT_IN, FINAL_ANSWER}
+    declared = {spec.name: spec for spec in request.client_tools if spec.name not in taken}
+    if agent.delegates and (request.tools is None or "delegate" in request.tools):
+        declared["delegate"] = delegate_among({name: catalogue.agents[name] for name in agent.delegates})
+    return specs | declared, list(declared)

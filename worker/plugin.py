@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, closing
+from typing import Any
 
 from temporalio.contrib.pydantic import PydanticPayloadConverter
 from temporalio.converter import DataConverter, DefaultPayloadConverter
@@ -14,7 +15,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 from perdure.cluster import Cluster
 from perdure.settings import Settings
 from perdure.store import Store
-from perdure.tools import Tool, salvage
+from perdure.tools import Agent, Tool, salvage
 from perdure.worker.embedded import Parts
 from perdure.worker.runtime import Runtime
 from perdure.workflows import Turn
@@ -23,10 +24,17 @@ from perdure.workflows import Turn
 class Plugin(SimplePlugin):
     """Pass it to `temporalio.client.Client.connect(plugins=[…])`, and that client's workers also run turns."""
 
-    def __init__(self, settings: Settings | None = None, *, tools: Sequence[Tool] = ()) -> None:
+    def __init__(
+        self,
+        settings: Settings | None = None,
+        *,
+        tools: Sequence[Tool] = (),
+        agents: Sequence[Agent[Any]] = (),
+        deps: object = None,
+    ) -> None:
         super().__init__("perdure", data_converter=_with_pydantic, workflows=[Turn], workflow_runner=_passing_through)
         self._settings = settings or Settings.load()
-        self._tools = tools
+        self._code = (tools, agents, deps)
         self._runtimes: dict[str, Runtime] = {}
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
@@ -35,7 +43,7 @@ class Plugin(SimplePlugin):
             "task_queue": config["task_queue"],
             "temporal_address": config["client"].service_client.config.target_host,
         }
-        runtime = self._runtimes[config["task_queue"]] = Runtime(self._settings.model_copy(update=where), self._tools)
+        runtime = self._runtimes[config["task_queue"]] = Runtime(self._settings.model_copy(update=where), *self._code)
         config["activities"] = [*config.get("activities", []), *runtime.activities.definitions()]
         return config
 

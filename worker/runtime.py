@@ -1,9 +1,9 @@
 """All that runs beside a Temporal worker to make it a perdure worker, whether the worker is ours or a team's own."""
 
 import asyncio
-import functools
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any
 
 from perdure.activities import Activities
 from perdure.activities.services import Services
@@ -13,16 +13,19 @@ from perdure.provider import Models, ProviderError
 from perdure.settings import EMBEDDED, Settings
 from perdure.store import Store, workers
 from perdure.store.admission import Route
-from perdure.tools import Tool, Toolbox
+from perdure.tools import Agent, Tool, Toolbox
+from perdure.types.agents import Catalogue
 from perdure.worker import embedded, planning, sweeper
 
 
 class Runtime:
-    def __init__(self, settings: Settings, tools: Sequence[Tool]) -> None:
+    def __init__(self, settings: Settings, tools: Sequence[Tool], agents: Sequence[Agent[Any]], deps: object) -> None:
         self.settings = settings
         self.activities = Activities()
         self.draining = False
-        self._toolbox = Toolbox(settings, tools)
+        self._toolbox = Toolbox(settings, tools, agents)
+        self._deps = deps
+        self._published: Catalogue | None = None
 
     @asynccontextmanager
     async def running(self, store: Store, cluster: Cluster, parts: embedded.Parts) -> AsyncIterator[Services]:
@@ -37,9 +40,10 @@ class Runtime:
                 store=store,
                 toolbox=self._toolbox,
                 models=models,
-                planner=functools.partial(planning.plan, settings, self._toolbox, models),
+                planner=planning.Planner(settings, self._toolbox, models),
                 route=Route(await cluster.check(), settings.task_queue),
                 searchable=await cluster.is_searchable(),
+                deps=self._deps,
             )
             self.activities.connect(services)
             stack.enter_context(workers.living(settings.home, services.worker_id))
@@ -59,10 +63,11 @@ class Runtime:
                     await store.write(workers.leave, services.worker_id)
 
     async def report(self, services: Services) -> None:
+        catalogue = self._toolbox.catalogue()
+        state = {"draining": self.draining, "is_news": catalogue != self._published}
         with suppress(Unavailable):
-            await services.store.write(
-                workers.beat, services.worker_id, self.settings.task_queue, draining=self.draining
-            )
+            await services.store.write(workers.beat, services.worker_id, self.settings.task_queue, catalogue, **state)
+            self._published = catalogue
 
     async def _beat(self, services: Services) -> None:
         while True:

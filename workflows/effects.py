@@ -45,10 +45,11 @@ async def call_model(call: ModelCall) -> ModelResult:
     return cast(ModelResult, await _regular(name, call, ModelResult, as_label(summary)))
 
 
-async def run_tool(order: ToolOrder) -> CallResult | OpenWait:
+async def run_tool(order: ToolOrder) -> CallResult | OpenWait | Call:
     if order.call.kind in ("sleep", "delegate"):
         return cast(CallResult | OpenWait, await _local("open_wait", order, CallResult | OpenWait))
-    return cast(CallResult | OpenWait, await _regular("run_tool", order, CallResult | OpenWait, label(order.call)))
+    kinds = CallResult | OpenWait | Call
+    return cast(CallResult | OpenWait | Call, await _regular("run_tool", order, kinds, label(order.call)))
 
 
 async def begin(input: TurnInput) -> Beginning:

@@ -9,11 +9,13 @@ from perdure.workflows.cycles import Cycles
 
 MAX_CUT_OFFS = 3
 MAX_EMPTY_REPLIES = 2
+MAX_WRONG_ANSWERS = 3
 
 CONTINUE = (
     "[perdure] Your reply was cut off at the length limit, and no tool call in it ran. "
     "Continue exactly where it stopped, and make any tool call again, smaller."
 )
+PREMATURE = "[perdure] Another call of that reply failed, so its answer was not taken. Give one when you are done."
 
 
 class Streaks(BaseModel):
@@ -21,22 +23,29 @@ class Streaks(BaseModel):
 
     cut_offs: int = 0
     empty_replies: int = 0
+    wrong_answers: int = 0
     cycles: Cycles = Cycles()
 
     def judge(self, step: Step) -> Ending | str | None:
         """Count a finished step that gave no answer. Gives the turn's ending, or a note for the model."""
-        cut_off = bool(step.reply and step.reply.cut_off)
+        assert step.reply
+        cut_off, wrong = step.reply.cut_off, step.reply.wrong
+        self.wrong_answers += bool(wrong)
         self.cut_offs = self.cut_offs + 1 if cut_off else 0
-        self.empty_replies = 0 if step.calls or cut_off else self.empty_replies + 1
+        self.empty_replies = 0 if step.calls or cut_off or wrong else self.empty_replies + 1
         results = [(call, step.results[call.key]) for call in step.calls]
         circling = self.cycles.take([(call.tool, call.arguments, each.content, each.outcome) for call, each in results])
         if self.empty_replies > MAX_EMPTY_REPLIES:
             return Ending(reason="no_output", error=f"The model gave {self.empty_replies} empty replies in a row.")
+        if self.wrong_answers > MAX_WRONG_ANSWERS:
+            return Ending(reason="no_output", error=f"The model gave {self.wrong_answers} invalid answers. {wrong}")
         if self.cut_offs > MAX_CUT_OFFS:
             return Ending(reason="limit", error="The model's replies keep being cut off. Raise max_output_tokens.")
         if circling.ending:
             return Ending(reason="limit", error=circling.ending)
-        return CONTINUE if cut_off else circling.warning
+        if wrong and not step.calls:
+            return f"[perdure] {wrong}"
+        return CONTINUE if cut_off else PREMATURE if step.reply.output else circling.warning
 
 
 def over_budget(limits: Limits, step: Step) -> Ending | None:

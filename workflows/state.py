@@ -113,7 +113,7 @@ class TurnState(BaseModel, extra="allow"):
         elif kind == "overflow" or kind == "rejected" or (kind == "compaction" and self.pinned.only_compacts):
             self.ending = Ending(reason="failed", error=failure.message)
         else:
-            tries_again = kind == "provider" or (kind != "internal" and self.fallback is not None)
+            tries_again = kind in ("provider", "tool_changed") or (kind != "internal" and self.fallback is not None)
             delay = self.pinned.limits.retry_paused_after * random.Random(now).uniform(0.75, 1.25) if tries_again else 0
             self.fallback = None
             self.pause(kind, failure.message, now, delay)
@@ -132,19 +132,24 @@ class TurnState(BaseModel, extra="allow"):
         limits = rules.share(self.pinned.limits, self.step.spent, delegating) if delegating else None
         return [order for call in batch if (order := self._order(call, limits))]
 
-    def record(self, call: Call, outcome: CallResult | OpenWait) -> None:
+    def record(self, call: Call, outcome: CallResult | OpenWait | Call) -> None:
+        """A call comes back as a call once it has been reviewed."""
         if isinstance(outcome, CallResult):
             self.step = self.step.model_copy(update={"results": self.step.results | {call.key: outcome}})
-        else:
+        elif isinstance(outcome, OpenWait):
             self.waits.add(outcome)
+        elif reply := self.step.reply:
+            calls = [outcome if each.key == call.key else each for each in reply.calls]
+            self.step = self.step.model_copy(update={"reply": reply.model_copy(update={"calls": calls})})
 
     def finish_step(self, now: float) -> None:
         """Every call has its result: end the turn, or make ready for the next model call."""
         step, reply = self.step, self.step.reply
         assert reply
         said = [*self.answer, step.head] if step.head and reply.text.strip() else self.answer
-        if reply.text.strip() and not reply.calls and not reply.cut_off:
-            self.ending = Ending(reason="completed", answer=said)
+        is_typed = reply.output and all(result.outcome == "ok" for result in step.results.values())
+        if is_typed or (reply.text.strip() and not (reply.calls or reply.cut_off or reply.wrong)):
+            self.ending = Ending(reason="completed", answer=said, output=reply.output)
             return
         verdict = self.streaks.judge(step)
         self.ending = verdict if isinstance(verdict, Ending) else rules.over_budget(self.pinned.limits, step)
@@ -189,6 +194,8 @@ class TurnState(BaseModel, extra="allow"):
             self.deadline = self.deadline or (now + seconds if seconds else None)
             self.step = self.step if self.step.asks else standing.start.step
             self._compact_if_crowded()
+        for notice in standing.notices:
+            self.steer(notice)
         for answer in standing.answers:
             is_news = answer.key not in self.waits.offered
             if wait := self.waits.close(answer.key):
@@ -213,7 +220,8 @@ class TurnState(BaseModel, extra="allow"):
             self.steering.append(message)
 
     def _ask_approval(self, call: Call, now: float) -> None:
-        wait, answer = OpenWait(key=call.key, kind="approval", since=now, call=call), self.always.get(call.tool)
+        deadline, answer = now + call.approval_timeout if call.approval_timeout else None, self.always.get(call.tool)
+        wait = OpenWait(key=call.key, kind="approval", since=now, deadline=deadline, call=call)
         if answer and not (answer.approved and call.approval == "operator"):  # an operator's is never waived
             self._settle(wait, answer, now)
         else:
@@ -225,13 +233,19 @@ class TurnState(BaseModel, extra="allow"):
             refusal = f"A turn may delegate at most {most} tasks. Do the rest yourself."
         elif call.kind == "delegate" and limits is None:
             refusal = "The turn's budget is used up, so this task was not delegated."
-        if refusal:
-            self._decide(call, CallResult(content=refusal, outcome="error"))
+        if refusal or call.kind == "answer":
+            self._decide(
+                call, CallResult(content=refusal or "The answer is valid.", outcome="error" if refusal else "ok")
+            )
             return None
+        order = ToolOrder(plan=self.pinned.plan, call=call)
+        if (answer := self.approved.get(call.key)) and answer.arguments:
+            edited = call.model_copy(update={"arguments": answer.arguments, "whole": answer.whole})
+            order = ToolOrder(plan=order.plan, call=edited, edited=True)
         if call.kind != "delegate":
-            return ToolOrder(plan=self.pinned.plan, call=call)
+            return order
         self.children += 1
-        return ToolOrder(plan=self.pinned.plan, call=call, model=self.model or self.pinned.model, limits=limits)
+        return order.model_copy(update={"model": self.model or self.pinned.model, "limits": limits})
 
     def _settle(self, wait: OpenWait, answer: Resolution, now: float) -> None:
         if wait.call is None:
@@ -241,7 +255,7 @@ class TurnState(BaseModel, extra="allow"):
         else:
             self.approved[wait.key] = answer
         if wait.call and answer.always:
-            self.always[wait.call.tool] = answer
+            self.always[wait.call.tool] = answer.model_copy(update={"arguments": None, "whole": None})
 
     def _decide(self, call: Call, result: CallResult) -> None:
         self.decided.append((call, result))
@@ -261,4 +275,4 @@ class TurnState(BaseModel, extra="allow"):
 
 
 def _only_reads(call: Call) -> bool:
-    return call.kind in ("read", "delegate") and not call.approval
+    return call.kind in ("read", "delegate", "answer") and not call.approval

@@ -10,17 +10,27 @@ from temporalio import workflow
 from temporalio.exceptions import ApplicationError, FailureError, is_cancelled_exception
 
 from perdure.errors import explain
-from perdure.types.payloads import FORMAT_2, ApproveSignal, Ending, Outcome, Resume, Steer, ToolOrder, TurnInput
+from perdure.types.payloads import (
+    FORMAT_2,
+    AnswerSignal,
+    ApproveSignal,
+    Ending,
+    Outcome,
+    Resume,
+    Steer,
+    ToolOrder,
+    TurnInput,
+)
 from perdure.types.steps import Steering
 from perdure.types.turns import Checkpoint
-from perdure.types.waits import OpenWait, Resolution
+from perdure.types.waits import OpenWait, Resolution, answer_key
 from perdure.workflows import display, effects, rules
 from perdure.workflows.state import TurnState
 
 _T = TypeVar("_T")
 
-REPORT_AGAIN = 300
-"""Seconds before a report that failed is made again."""
+TRY_AGAIN = 240
+"""Seconds before bookkeeping that failed is tried again."""
 
 
 # Not sandboxed: importing this package anew for each run would cost more than a step. The import contracts keep I/O
@@ -68,7 +78,7 @@ class TurnWorkflow:
                 return
         except FailureError as error:
             self._fail(error)
-            timeout = REPORT_AGAIN
+            timeout = TRY_AGAIN
         display.show_waits(state)
         with suppress(TimeoutError):
             await workflow.wait_condition(
@@ -123,9 +133,18 @@ class TurnWorkflow:
         """Answer an approval."""
         # With no id and no question, the answer is dropped: it must not approve a call that nobody has seen.
         if key := answer.id or next((wait.key for wait in self._state.waits.of("approval")), None):
-            self.settle(Resolution(key=key, **answer.model_dump(exclude={"id"})))
+            self.settle(answer.resolving(key))
         if answer.id:
             await self._pass_on("approve", answer)
+
+    @workflow.signal
+    async def answer(self, answer: AnswerSignal) -> None:
+        """Answer a question, or a tool's `Wait`."""
+        open = [wait.key.removeprefix(answer_key("")) for wait in self._state.waits.of("question")]
+        if key := answer.key or (open[0] if len(open) == 1 else None):
+            self.settle(Resolution.answering(key, answer.value))
+        if answer.key and answer.key not in open:
+            await self._pass_on("answer", answer)
 
     @workflow.signal
     async def steer(self, message: Steer | str) -> None:
@@ -234,16 +253,17 @@ class TurnWorkflow:
         return task.result()
 
     async def _until_mended(self, effect: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
-        """A fault of perdure's own pauses the turn, even as it begins or ends."""
+        """A fault of perdure's own, or a missing agent, pauses the turn even as it begins or ends."""
         state = self._state
         while True:
             try:
                 return await effect()
             except FailureError as error:
-                if (failure := effects.failure(error)).kind != "internal":
+                failure = effects.failure(error)
+                if failure.kind != "internal" and failure.kind != "tool_changed":
                     raise
-                state.ending = None
-                state.pause("internal", failure.message, workflow.time())
+                state.ending, delay = None, TRY_AGAIN if failure.kind == "tool_changed" else 0
+                state.pause(failure.kind, failure.message, workflow.time(), delay)
                 while state.waits.of("pause") and not state.ending:
                     await self._wait(state)
                 if state.ending:  # the store has no such turn to show as paused

@@ -1,11 +1,9 @@
-"""The one mechanism for waiting on something outside: an approval, a timer, a child or a resume."""
+"""The one mechanism for waiting on something outside: an approval, an answer, a timer, a child or a resume."""
 
 from pydantic import BaseModel
 
 from perdure.types.steps import CallResult
-from perdure.types.waits import OpenWait, Resolution
-
-MAX_EARLY_ANSWERS = 256
+from perdure.types.waits import MAX_EARLY_ANSWERS, OpenWait, Resolution
 
 
 class Waits(BaseModel):
@@ -25,8 +23,8 @@ class Waits(BaseModel):
 
     def offer(self, answer: Resolution) -> None:
         self.offered.setdefault(answer.key, answer)
-        if len(self.offered) > MAX_EARLY_ANSWERS:
-            del self.offered[next(key for key in self.offered if key not in self.open)]
+        for key in [key for key in self.offered if key not in self.open][:-MAX_EARLY_ANSWERS]:
+            del self.offered[key]
 
     def answers(self, now: float) -> list[Resolution]:
         """What is on offer for the open waits."""
@@ -46,9 +44,15 @@ class Waits(BaseModel):
 
 def result_of(wait: OpenWait, answer: Resolution, now: float) -> CallResult | None:
     """What the model is told about the call that waited. None if the call may now run."""
+    waited = f"{(wait.deadline if answer.expired and wait.deadline else now) - wait.since:.0f} s"
     if wait.kind == "sleep":
-        slept = f"{now - wait.since:.0f} s"
-        return CallResult(content=f"Slept for {slept}." if answer.expired else f"A message woke you after {slept}.")
+        return CallResult(content=f"Slept for {waited}." if answer.expired else f"A message woke you after {waited}.")
+    if answer.expired and wait.kind == "approval":
+        told = f"Nobody answered the request to approve this call within {waited}, so it did not run."
+        return CallResult(content=told, outcome="error")
+    if answer.expired:
+        told = f"No answer came within {waited}: the wait timed out. What the call had started was not undone."
+        return CallResult(content=told, outcome="error")
     if wait.kind == "approval" and not answer.approved:
         reason = f" Reason: {answer.reason}" if answer.reason else ""
         return CallResult(content=f"The user denied this call, so it did not run.{reason}", outcome="denied")

@@ -1,4 +1,4 @@
-"""Asking a person at the terminal for an approval."""
+"""Asking a person at the terminal for an approval, or for the answer to a question."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from signal import SIGINT
 import perdure
 from perdure.cli import calls, keyboard, screen
 from perdure.cli.signals import Signalled
-from perdure.types.turns import Turn
+from perdure.types.turns import Question, Turn
 
 CHOICES = "[y]es, [n]o and why, or [a]lways in this turn"
 
@@ -26,26 +26,49 @@ def can_ask() -> bool:
     return sys.stdin.isatty() and sys.stderr.isatty()
 
 
+def is_for_the_user(turn: Turn) -> bool:
+    """A typed line must never pass for the callback that a tool waits for."""
+    return turn.status == "waiting" and bool(turn.approvals or any(each.from_user for each in turn.questions))
+
+
 def show(client: perdure.Client, turn: Turn) -> None:
-    screen.err.print(calls.whole(turn.approvals[0], client.settings.workspace))
+    if turn.approvals:
+        screen.err.print(calls.whole(turn.approvals[0], client.settings.workspace))
+    else:
+        screen.err.print(calls.question(_question(turn)))
+
+
+def prompt(turn: Turn) -> tuple[str, str]:
+    """What is asked, and how to answer."""
+    if turn.approvals:
+        return "Allow it? ", CHOICES
+    return "Your answer", ""
+
+
+def _question(turn: Turn) -> Question:
+    return max(turn.questions, key=lambda question: question.from_user)
 
 
 async def ask(client: perdure.Client, turn: Turn) -> None:
-    """Prompt until the turn's first approval has an answer. Ctrl-D raises `EOFError`."""
+    """Prompt until the turn's first approval or question has an answer. Ctrl-D raises `EOFError`."""
     from prompt_toolkit import PromptSession
     from prompt_toolkit.output import create_output
 
     termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed before the question is no answer to it
     session = PromptSession[str](output=create_output(sys.stderr), interrupt_exception=_ControlC)
-    prompt = [("bold", "Allow it? "), ("", f"{CHOICES}: ")]
+    what, how = prompt(turn)
     with keyboard.ctrl_d_as_a_key():
         show(client, turn)
-        while not await answer(client, turn, await session.prompt_async([*prompt], handle_sigint=False)):
+        while not await answer(
+            client, turn, await session.prompt_async([("bold", what), ("", f"{how}: ")], handle_sigint=False)
+        ):
             pass
 
 
 async def answer(client: perdure.Client, turn: Turn, line: str) -> bool:
-    """Answer the turn's first approval with what a person typed. False if that is not an answer."""
+    """Answer the turn's first approval or question with what a person typed. False if that is not an answer."""
+    if not turn.approvals:
+        return bool(line.strip() and await client.answer(turn.id, _question(turn).key, line.strip()))
     approval, word = turn.approvals[0], line.strip().lower()
     if word in ("y", "yes", "a", "always"):
         await client.approve(turn.id, approval.id, always=word.startswith("a"))

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from perdure.cli.screen import text
 from perdure.text import headline
-from perdure.types.turns import Approval
+from perdure.types.turns import Approval, Question
 
 _MAIN_ARGUMENTS = {"shell": "command", "write_file": "path", "edit_file": "path", "delegate": "task"}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "dim"}
@@ -91,3 +91,7 @@ def _present(workspace: Path, path: str) -> str:
         if file.is_relative_to(workspace) and file.is_file() and file.stat().st_size <= _LARGEST_COMPARED:
             return file.read_text(encoding="utf-8")
     return ""
+
+
+def question(asked: Question) -> Text:
+    return Text.assemble(("? ", "bold yellow"), text(asked.prompt or f"{asked.tool} waits for an answer."))

@@ -7,7 +7,7 @@ import shlex
 import sys
 from contextlib import AsyncExitStack, redirect_stderr, redirect_stdout, suppress
 from signal import SIGINT
-from typing import TextIO, cast
+from typing import Any, TextIO, cast
 
 from prompt_toolkit import ANSI, PromptSession
 from prompt_toolkit.buffer import Buffer
@@ -46,6 +46,7 @@ async def chat(
     conversation: Continued = None,
     latest: Latest = False,
     yes: Yes = False,
+    agent: options.AgentName = None,
     model: Model = None,
     max_cost: MaxCost = None,
 ) -> None:
@@ -54,16 +55,16 @@ async def chat(
         raise InvalidRequest("chat needs a terminal. In a script, use `perdure run -c CONVERSATION TASK`.")
     continuing.check(conversation, latest)
     files = options.attachments(attach)
+    fields = {"approval": "auto" if yes else None, "agent": agent, "max_cost": max_cost}
     with suppress(EOFError), keyboard.ctrl_d_as_a_key():
-        await _open(conversation, latest, yes, model, max_cost, files)
+        await _open(conversation, latest, model, fields, files)
 
 
 async def _open(
     conversation: str | None,
     latest: bool,
-    yes: bool,
     model: str | None,
-    max_cost: float | None,
+    fields: dict[str, Any],
     files: list[AttachmentRef],
 ) -> None:
     signals = Signals()
@@ -71,7 +72,7 @@ async def _open(
         with signals.interruptible():
             client = await stack.enter_async_context(hosting.working(model=model))
             conversation = await continuing.choose(client, conversation, latest)
-        session = _Chat(client, conversation or new_id(), yes, model, max_cost, files)
+        session = _Chat(client, conversation or new_id(), model, fields, files)
         try:
             with signals.interruptible(), suppress(EOFError):
                 await session.talk()
@@ -88,13 +89,13 @@ class _Chat:
         self,
         client: perdure.Client,
         conversation_id: str,
-        yes: bool,
         model: str | None,
-        max_cost: float | None,
+        fields: dict[str, Any],
         files: list[AttachmentRef],
     ) -> None:
-        self._client, self._conversation_id, self._yes, self._model = client, conversation_id, yes, model
-        self._max_cost = max_cost
+        self._client, self._conversation_id, self._model = client, conversation_id, model
+        self._fields = fields
+        """Of each turn's request."""
         self._files = files
         """They go with the first message that starts a turn."""
         self._model_changed = False
@@ -165,8 +166,9 @@ class _Chat:
         with screen.err.capture() as captured:
             if self._renderer:
                 screen.err.print(self._renderer)
-            elif self._settled and self._settled.status == "waiting":
-                screen.err.print(Text.assemble(("Allow it? ", "bold"), asking.CHOICES))
+            elif self._settled and asking.is_for_the_user(self._settled):
+                what, how = asking.prompt(self._settled)
+                screen.err.print(Text.assemble((what, "bold"), how))
             screen.err.print(Text("\n> ", "bold cyan"), end="")
         return ANSI(captured.get())
 
@@ -210,7 +212,7 @@ class _Chat:
                 screen.note(f"conversation {self._conversation_id}")
             case _ if line.startswith("/") and line[1:].isalpha():
                 screen.note(f"There is no command {line}. /help lists them.")
-            case _ if settled and settled.status == "waiting" and await asking.answer(client, settled, line):
+            case _ if settled and asking.is_for_the_user(settled) and await asking.answer(client, settled, line):
                 pass
             case _ if self._live:
                 self._add((await client.send(self._live[-1], line)).id)
@@ -219,10 +221,9 @@ class _Chat:
                     line,
                     conversation_id=self._conversation_id,
                     source="cli",
-                    approval="auto" if self._yes else None,
                     model=self._model,
-                    max_cost=self._max_cost,
                     attachments=self._files,
+                    **self._fields,
                 )
                 self._files = []
                 self._add(turn.id)

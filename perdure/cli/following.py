@@ -14,7 +14,7 @@ import perdure
 from perdure.cli import asking, hosting, outcome, screen
 from perdure.cli.rendering import Renderer
 from perdure.cli.signals import Signalled, Signals
-from perdure.types.events import Event
+from perdure.types.events import GOES_ON, NEEDS_SOMEONE, Event
 from perdure.types.turns import Turn
 
 _T = TypeVar("_T")
@@ -56,7 +56,7 @@ async def _answer_approvals(client: perdure.Client, follower: Follower) -> Turn:
         live = Live(follower.renderer, console=screen.err, transient=True, refresh_per_second=10, redirect_stdout=False)
         with live if screen.err.is_interactive else nullcontext():
             turn = await follower.settle()
-        if not (turn.status == "waiting" and asking.can_ask()):
+        if not (asking.is_for_the_user(turn) and asking.can_ask()):
             return turn
         try:
             with suppress(perdure.Conflict):  # it was answered or stopped elsewhere, a moment sooner
@@ -86,7 +86,7 @@ class Follower:
         """Return once somebody, here or elsewhere, has dealt with what `turn` was waiting for."""
         async with aclosing(self._client.events(turn.id, after=turn.last_event_id)) as events:
             async for event in events:
-                if event.kind in ("approval_answered", "resumed", "paused"):
+                if event.kind in (*GOES_ON, "paused"):
                     return
 
     async def _until_idle(self) -> Turn:
@@ -99,7 +99,7 @@ class Follower:
             async with aclosing(self._client.events(turn.id, after=self._rendered)) as events:
                 async for event in events:
                     await self._render(event)
-                    if event.id >= turn.last_event_id and (not busy or event.kind in ("paused", "approval_requested")):
+                    if event.id >= turn.last_event_id and (not busy or event.kind in NEEDS_SOMEONE):
                         break
                 else:
                     return await self._client.turn(turn.id)

@@ -16,6 +16,7 @@ from perdure.types.turns import MAX_MESSAGE_BYTES
 Json = Annotated[bool, Parameter(help="Print JSON, for scripts.")]
 Yes = Annotated[bool, Parameter(alias="-y", help="Approve every call, except those that need an operator.")]
 Model = Annotated[str | None, Parameter(help="The model, instead of PERDURE_MODEL.")]
+AgentName = Annotated[str | None, Parameter(help="The agent. A conversation remembers its own.")]
 TurnId = Annotated[str, Parameter(help="The turn's id.")]
 ConversationId = Annotated[str, Parameter(help="The conversation's id.")]
 Continued = Annotated[str | None, Parameter(alias="-c", help="The conversation to continue, or to create.")]

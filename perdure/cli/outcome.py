@@ -34,7 +34,7 @@ def explain(turn: Turn) -> None:
             if turn.next_retry_at:
                 screen.note(f"While a worker runs, it tries again by itself at {turn.next_retry_at.astimezone():%X}.")
         case "waiting":
-            screen.note("‖ The turn is waiting for an approval.", "yellow")
+            screen.note(f"‖ The turn is waiting for an {'approval' if turn.approvals else 'answer'}.", "yellow")
 
 
 def next_steps(turn: Turn, workspace: Path) -> None:
@@ -45,6 +45,9 @@ def next_steps(turn: Turn, workspace: Path) -> None:
             screen.offer(
                 {verb: screen.command(f"turns {verb}", turn.id, approval.id) for verb in ("approve", "deny")} | attach
             )
+        for question in turn.questions:
+            screen.err.print(calls.question(question))
+            screen.offer({"answer": f"{screen.command('turns answer', turn.id, question.key)} VALUE"} | attach)
     elif turn.pause_reason == "shutdown":
         screen.offer({"resume": screen.command("turns resume", turn.id)} | attach)
     elif turn.status == "paused" or (turn.status == "failed" and not turn.ephemeral and not turn.parent_id):

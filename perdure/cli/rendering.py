@@ -41,7 +41,7 @@ class Renderer:
         value, message = event.value or {}, event.message_id or ""
         call = event.tool_call_id or str(value.get("toolCallId"))
         match event.kind:
-            case "RUN_STARTED" | "resumed" | "approval_answered":
+            case "RUN_STARTED" | "resumed" | "approval_answered" | "question_answered":
                 self._begin("working", event)
             case "REASONING_START":
                 self._begin("thinking", event)

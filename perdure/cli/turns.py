@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
-from json import dumps
+from json import dumps, loads
 from typing import Annotated
 
 from cyclopts import App, Parameter
@@ -22,6 +22,7 @@ app = App(name="turns")
 
 TurnIds = Annotated[str, Parameter(help="The turns' ids. Leave them out to choose by filter.")]
 ApprovalId = Annotated[str | None, Parameter(help="The approval's id, if the turn has more than one.")]
+By = Annotated[str | None, Parameter(help="Who answers, for the record.")]
 Always = Annotated[bool, Parameter(help="Give that tool the same answer for the rest of the turn.")]
 
 
@@ -126,11 +127,44 @@ async def retry(
 
 
 @app.command(sort_key=8)
-async def approve(turn: TurnId, approval: ApprovalId = None, /, *, always: Always = False, json: Json = False) -> None:
+async def approve(
+    turn: TurnId,
+    approval: ApprovalId = None,
+    /,
+    *,
+    always: Always = False,
+    arguments: Annotated[str | None, Parameter(help="Run it with these instead, as a JSON object.")] = None,
+    by: By = None,
+    json: Json = False,
+) -> None:
     """Let a tool call run."""
+    try:
+        changed = None if arguments is None else loads(arguments)
+    except ValueError as error:
+        raise InvalidRequest(f"""--arguments must be JSON, such as '{{"cents": 100}}': {error}.""") from None
     async with hosting.connect() as client:
-        answered = await client.approve(turn, approval or await _only_approval(client, turn), always=always)
-        await _confirm(client, answered, "Approved.", json)
+        key = approval or await _only_approval(client, turn)
+        await _confirm(
+            client, await client.approve(turn, key, always=always, arguments=changed, by=by), "Approved.", json
+        )
+
+
+@app.command(sort_key=9.5)
+async def answer(turn: TurnId, key: str, value: str | None = None, /, *, json: Json = False) -> None:
+    """Answer a question, or a tool that waits.
+
+    Args:
+        key: The question's key. Leave it out, and give just the value, when one is open.
+        value: The answer; `-` reads it from stdin.
+    """
+    async with hosting.connect() as client:
+        if value is None:
+            questions = (await client.turn(turn)).questions
+            if len(questions) != 1 or key == questions[0].key:
+                keys = ", ".join(each.key for each in questions) or "none"
+                raise InvalidRequest(f"Give a key and a value. The open questions of turn {turn!r}: {keys}.")
+            key, value = questions[0].key, key
+        await _confirm(client, await client.answer(turn, key, options.message(value)), "Answered.", json)
 
 
 @app.command(sort_key=9)
@@ -141,11 +175,12 @@ async def deny(
     *,
     reason: Annotated[str | None, Parameter(help="Why not, for the model.")] = None,
     always: Always = False,
+    by: By = None,
     json: Json = False,
 ) -> None:
     """Refuse a tool call. The model is told, and goes on."""
     async with hosting.connect() as client:
-        answered = await client.deny(turn, approval or await _only_approval(client, turn), reason, always=always)
+        answered = await client.deny(turn, approval or await _only_approval(client, turn), reason, always=always, by=by)
         await _confirm(client, answered, "Denied.", json)
 
 
@@ -246,6 +281,8 @@ def _describe(turn: Turn) -> None:
             "status": screen.status(turn),
             "error": turn.error,
             "next retry": f"{turn.next_retry_at.astimezone():%F %X}" if turn.next_retry_at else None,
+            "wakes": f"{turn.wakes_at.astimezone():%F %X}" if turn.wakes_at else None,
+            "agent": turn.agent,
             "checkpoint": f"step {checkpoint.iteration + 1}, {checkpoint.phase}" if checkpoint else None,
             "conversation": turn.conversation_id,
             "retry of": turn.retry_of,

@@ -18,12 +18,8 @@ from perdure.types.turns import TOO_LARGE
 MEDIA_TYPE = "application/problem+json"
 
 
-class Forbidden(errors.PerdureError):
-    """This route's callers may not do that."""
-
-
 _STATUSES: dict[type, int] = {
-    Forbidden: 403,
+    errors.Forbidden: 403,
     errors.NotFound: 404,
     errors.Conflict: 409,
     errors.TooLarge: 413,

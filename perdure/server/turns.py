@@ -5,10 +5,11 @@ from contextlib import aclosing
 from typing import Annotated
 
 from fastapi import APIRouter, Body, Header, Query, Request
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, JsonValue
 
 from perdure.attachments import Attachment
 from perdure.client import Client
+from perdure.errors import InvalidRequest
 from perdure.server.holding import STREAMS, EventStream, hold
 from perdure.server.parameters import Paging, Perdure, Strict
 from perdure.types.turns import (
@@ -58,6 +59,10 @@ class Retry(Strict):
     max_cost: float | None = None
 
 
+class Value(Strict):
+    value: JsonValue
+
+
 class Steer(Strict):
     message: UserText
 
@@ -65,6 +70,11 @@ class Steer(Strict):
 @router.post("", status_code=202)
 async def start_turn(client: Perdure, body: Annotated[NewTurn, Body(examples=[{"message": "Say hello."}])]) -> Turn:
     """Accept a turn. The same `turn_id` again gives the same turn. A full queue gives 429."""
+    offers = await client.offers() if body.tools else None
+    if unknown := [name for name in body.tools or () if offers and name not in (*offers.tools, "delegate")]:
+        raise InvalidRequest(
+            f"tools: there is no tool {unknown[0][:100]!r}. The tools are: {', '.join(offers.tools if offers else ())}."
+        )
     return await client.start(**dict(body))
 
 
@@ -132,8 +142,14 @@ async def retry_turn(client: Perdure, turn_id: str, body: Retry | None = None) -
 async def answer_approval(client: Perdure, turn_id: str, approval_id: str, body: Answer) -> Turn:
     """The first answer stands: the same one again does nothing, and the opposite gives 409."""
     if body.approved:
-        return await client.approve(turn_id, approval_id, always=body.always)
-    return await client.deny(turn_id, approval_id, body.reason, always=body.always)
+        return await client.approve(turn_id, approval_id, always=body.always, arguments=body.arguments, by=body.by)
+    return await client.deny(turn_id, approval_id, body.reason, always=body.always, by=body.by)
+
+
+@router.post("/{turn_id}/answers/{key}")
+async def answer_question(client: Perdure, turn_id: str, key: str, body: Value) -> Turn:
+    """Answer a question or a tool's `Wait`. An early answer is kept. The first one stands, and another gives 409."""
+    return await client.answer(turn_id, key, body.value)
 
 
 @router.post("/{turn_id}/messages")

@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import select
 
-from perdure.errors import Conflict
+from perdure.errors import Conflict, InvalidRequest
 from perdure.store import attachments, conversations, log, queue, requests, transcript
 from perdure.store.schema import ConversationRow, RequestRow, TurnRow
 from perdure.store.transaction import Transaction
@@ -18,7 +18,12 @@ from perdure.types.messages import Message
 from perdure.types.payloads import Begin, Plan, TurnInput
 from perdure.types.turns import TurnRequest, new_id
 
-Planner = Callable[[TurnRequest], Plan]
+Planner = Callable[[Transaction, TurnRequest], Plan | None]
+"""It gives None where planning is left to a worker."""
+
+
+class UnknownAgent(InvalidRequest):
+    """No worker has the agent."""
 
 
 class IdInUse(Conflict):
@@ -37,7 +42,7 @@ def accept(
     tx: Transaction,
     route: Route,
     request: TurnRequest,
-    planner: Planner | None = None,
+    planner: Planner,
     history: Sequence[Message] = (),
 ) -> TurnRow:
     """Add a caller's turn, or find it again by its id. `history` opens a new conversation with those messages."""
@@ -55,7 +60,7 @@ def accept(
         conversation.head = transcript.append(tx, conversation.tree, None, history)
         conversation.context_tokens = sum(each.tokens for each in history)
         attachments.keep(tx, conversation.tree, attachments.of(history))
-    return add(tx, route, request, planner(request) if planner else None, fingerprint=fingerprint)
+    return add(tx, route, request, planner, fingerprint=fingerprint)
 
 
 def begin(tx: Transaction, route: Route, turn_id: str, order: Begin, planner: Planner) -> TurnRow:
@@ -70,14 +75,12 @@ def begin(tx: Transaction, route: Route, turn_id: str, order: Begin, planner: Pl
     if not (is_new or order.accepted or is_taken_over or turn.execution == order.execution):
         raise IdInUse(f"There is already a turn {turn_id!r}. Start the workflow with an id that has not been used.")
     tx.live_turn(turn_id).execution = order.execution
-    if request.plan is None:
-        requests.pin(tx, turn, request, planner(request.body))
+    if request.plan is None and (plan := planner(tx, request.body)):
+        requests.pin(tx, turn, request, plan)
     return turn
 
 
-def retry(
-    tx: Transaction, route: Route, turn_id: str, changes: Mapping[str, object], planner: Planner | None
-) -> TurnRow:
+def retry(tx: Transaction, route: Route, turn_id: str, changes: Mapping[str, object], planner: Planner) -> TurnRow:
     """A new turn that carries on from where a failed one ended."""
     old = tx.turn(turn_id)
     if old.status != "failed":
@@ -93,33 +96,32 @@ def retry(
         raise Conflict(f"Conversation {conversation.id!r} has moved on since turn {turn_id!r}. Send it a new message.")
     here = {"turn_id": None, "conversation_id": conversation.id}  # a compaction or a lost swap may have moved it
     request = requests.row(tx, turn_id).body.model_copy(update={**changes, **here})
-    plan = planner(request) if planner else None
-    return add(tx, route, request, plan, retry_of=turn_id, has_message=old.has_message and not saved, task=old.task)
+    return add(tx, route, request, planner, retry_of=turn_id, has_message=old.has_message and not saved, task=old.task)
 
 
-def compact(tx: Transaction, route: Route, conversation_id: str, into: str | None, planner: Planner | None) -> TurnRow:
+def compact(tx: Transaction, route: Route, conversation_id: str, into: str | None, planner: Planner) -> TurnRow:
     """A compaction on request is a turn of its own, so that it waits for its conversation and is durable."""
     conversations.row(tx, conversation_id)
     if into and tx.db.get(ConversationRow, into):
         raise Conflict(f"There is already a conversation {into!r}. Choose another id to continue in.")
     request = TurnRequest(message="Compact the conversation", conversation_id=conversation_id)
-    plan = planner(request) if planner else None
-    return add(tx, route, request, plan, has_message=False, only_compacts=True, compact_into=into)
+    return add(tx, route, request, planner, has_message=False, only_compacts=True, compact_into=into)
 
 
 def add(
     tx: Transaction,
     route: Route,
     request: TurnRequest,
-    plan: Plan | None,
+    planner: Planner,
     *,
     fingerprint: str = "",
     bounded: bool = True,
     **columns: Any,
 ) -> TurnRow:
     conversation_id = request.conversation_id or new_id()
-    request = request.model_copy(update={"conversation_id": conversation_id})
     conversation = _conversation(tx, conversation_id, request)
+    agent = request.agent or (conversation.agent if conversation else None)
+    request = request.model_copy(update={"conversation_id": conversation_id, "agent": agent})
     turn = TurnRow(
         id=request.turn_id or new_id(request.message),
         number=tx.next_number(TurnRow),
@@ -128,6 +130,7 @@ def add(
         title=headline(request.message),
         namespace_id=route.namespace_id,
         task_queue=route.task_queue,
+        agent=agent,
         ephemeral=request.ephemeral,
         **{"has_message": True, **columns},
     )
@@ -135,7 +138,7 @@ def add(
     attachments.keep(tx, turn.tree, request.attachments)
     log.append(tx, turn.id, Event(type="RUN_STARTED", thread_id=conversation_id, run_id=turn.id))
     stored = requests.add(tx, turn, request, fingerprint)
-    if plan:
+    if plan := planner(tx, request):
         requests.pin(tx, turn, stored, plan)
     queue.join(tx, turn, bounded=bounded)
     if turn.parent_id is None:  # or else its parent starts it
@@ -150,6 +153,7 @@ def _conversation(tx: Transaction, id: str, request: TurnRequest) -> Conversatio
     conversation = conversation or conversations.create(tx, id, title=headline(request.message), source=request.source)
     if conversation.continued_in:
         raise Conflict(f"Conversation {id!r} was compacted into {conversation.continued_in!r}. Go on there.")
+    conversation.agent = request.agent or conversation.agent
     if request.conversation_key and not conversation.key_hash and not conversation.is_fork:
         conversation.key_hash = digest(conversation.source, request.conversation_key)
     return conversation

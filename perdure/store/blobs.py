@@ -9,7 +9,7 @@ from perdure.store.schema import BlobRow
 from perdure.store.transaction import Transaction
 from perdure.text import cut
 from perdure.types.messages import Message
-from perdure.types.steps import NewMessage
+from perdure.types.steps import Call, NewMessage
 
 _GET = select(BlobRow.data).where(BlobRow.hash == bindparam("hash")).limit(1)
 
@@ -29,6 +29,11 @@ def get(tx: Transaction, hash: str) -> bytes:
 def shorten(tx: Transaction, turn_id: str, text: str, limit: int) -> tuple[str, str | None]:
     """What of `text` travels inline, and the hash of the whole if that is not all."""
     return (text, None) if len(text) <= limit else (cut(text, limit), put(tx, turn_id, text.encode()))
+
+
+def shorten_call(tx: Transaction, turn_id: str, call: Call) -> Call:
+    arguments, whole = shorten(tx, turn_id, call.arguments, call.inline)
+    return call.model_copy(update={"arguments": arguments, "whole": whole})
 
 
 def restore(tx: Transaction, text: str, whole: str | None) -> str:

@@ -85,7 +85,7 @@ def _fork(tx: Transaction, parent: ConversationRow, id: str) -> ConversationRow:
 
 
 def _offspring(tx: Transaction, parent: ConversationRow, id: str, **columns: Any) -> ConversationRow:
-    inherited = {name: getattr(parent, name) for name in ("title", "source", "workspace", "project_prompt")}
+    inherited = {name: getattr(parent, name) for name in ("title", "source", "workspace", "agent", "project_prompt")}
     return create(tx, id, parent_id=parent.id, revision=1, **inherited, **columns)
 
 

@@ -63,6 +63,8 @@ def prune(tx: Transaction, limit: int) -> int:
         ending_from = next(event.id for event in log.newest(tx, turn.id, 5) if event.kind == opening)
         tx.run(delete(EventRow).where(EventRow.turn_id == turn.id, EventRow.id.between(2, ending_from - 1)))
         _drop_working_records(tx, turn)
+        request = tx.db.get_one(RequestRow, turn.id)
+        request.plan = request.plan and request.plan.pruned()
         if turn.answer:
             # The answer's own frames took at least these three ids.
             frames = Frames(digest(turn.id)[:24])

@@ -2,7 +2,19 @@
 
 import time
 
-from perdure.store import asks, blobs, conversations, delegation, inbox, log, queue, receipts, steering, transcript
+from perdure.store import (
+    asks,
+    blobs,
+    conversations,
+    delegation,
+    inbox,
+    log,
+    queue,
+    receipts,
+    steering,
+    transcript,
+    waits,
+)
 from perdure.store.schema import ConversationRow, ReceiptRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.text import cut
@@ -12,6 +24,7 @@ from perdure.types.payloads import Ending, Outcome
 from perdure.types.steps import INLINE_CHARS_A_STEP, Call, Steering, Step
 
 NEVER_STARTED = "This call never started: the turn ended first."
+UNANSWERED = "This call was interrupted: it had started, and the turn ended before its answer came."
 INTERRUPTED = "This call was interrupted: the turn ended while it ran. It may have done part of its work."
 
 
@@ -30,6 +43,7 @@ def end(tx: Transaction, turn_id: str, ending: Ending, *, tell_workflow: bool = 
         conversation_id=turn.conversation_id,
         end_reason=turn.end_reason or ending.reason,
         answer=turn.answer and cut(turn.answer, INLINE_CHARS_A_STEP),
+        output=turn.output if len(turn.answer or "") <= INLINE_CHARS_A_STEP else None,
         error=turn.error,
         usage=turn.usage,
     )
@@ -49,7 +63,9 @@ def _end(tx: Transaction, turn: TurnRow, ending: Ending) -> None:
     messages = _last_messages(tx, turn, step, unseen) if has_work else []
     keeps = has_work and not turn.ephemeral and (completed or not turn.only_compacts)
     saved = _save(tx, turn, step, messages) if keeps else None
-    if completed and not turn.only_compacts:
+    if completed and ending.output:
+        turn.answer, turn.is_typed = blobs.restore(tx, ending.output.text, ending.output.whole), True
+    elif completed and not turn.only_compacts:
         turn.answer = "".join(transcript.message(tx, hash).content for hash in ending.answer)
     turn.usage = step.spent
     _seal(tx, turn, ending, saved, step.context_tokens)
@@ -74,8 +90,11 @@ def _last_messages(tx: Transaction, turn: TurnRow, step: Step, unseen: list[Stee
 
 
 def _cut_short(tx: Transaction, turn: TurnRow, call: Call) -> ToolResult:
-    if tx.db.get(ReceiptRow, call.key) is None:
+    if (receipt := tx.db.get(ReceiptRow, call.key)) is None:
         return ToolResult(content=NEVER_STARTED, outcome="interrupted")
+    if receipt.wait:
+        answer = waits.first_answer(tx, turn, receipt.wait.key)
+        return (answer and answer.result) or ToolResult(content=UNANSWERED, outcome="interrupted")
     found = tx.salvage(tx.settings, call.key)
     if found and found.outcome != "interrupted":
         return found
@@ -106,7 +125,7 @@ def _seal(tx: Transaction, turn: TurnRow, ending: Ending, saved: ConversationRow
         last = Event(type="RUN_ERROR", message=ending.error or "The turn failed.", code="failed")
     else:
         last = Event(type="RUN_FINISHED", thread_id=turn.conversation_id, run_id=turn.id)
-        last.result = {"end_reason": ending.reason}
+        last.result = {"end_reason": ending.reason, **({"output": turn.output} if turn.is_typed else {})}
         last.outcome = {"type": "cancelled" if ending.reason == "stopped" else "success"}
     log.append(tx, turn.id, last)
     turn.end_reason, turn.status, turn.error = ending.reason, ending.status, ending.error

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from pydantic import JsonValue
 from sqlalchemy import bindparam, select, update
 
 from perdure.store import asks, attachments, blobs, log, steering, workers
@@ -14,6 +15,7 @@ from perdure.types.events import Event, custom
 from perdure.types.messages import ToolResult
 from perdure.types.steps import Call, CallResult, Step
 from perdure.types.turns import LateResult
+from perdure.types.waits import OpenWait
 
 MAX_CRASHES = 3
 """A call that is safe to repeat may be what kills its worker, so even it is not repeated without end."""
@@ -45,15 +47,26 @@ class Permit(NamedTuple):
     resumed: bool
 
 
+def outcome(tx: Transaction, key: str) -> CallResult | OpenWait | None:
+    receipt = tx.db.get(ReceiptRow, key)
+    return receipt.result or receipt.wait if receipt else None
+
+
 def start(
-    tx: Transaction, turn_id: str, call: Call, worker: str, attempt: str, recovery: Recovery
-) -> CallResult | Permit | None:
-    """The call's result if it has one or must not run, None while a live worker runs it, or else leave to run it."""
+    tx: Transaction,
+    turn_id: str,
+    call: Call,
+    worker: str,
+    attempt: str,
+    recovery: Recovery,
+    shown: dict[str, JsonValue],
+) -> CallResult | OpenWait | Permit | None:
+    """The call's outcome if it has one or must not run, None while a live worker runs it, or else leave to run it."""
     tx.check_live(turn_id)
-    receipt = mark_started(tx, turn_id, call, {}, worker=worker, attempt=attempt)
+    receipt = mark_started(tx, turn_id, call, shown, worker=worker, attempt=attempt)
     resumed = receipt is not None and receipt.attempt != attempt
-    if receipt and receipt.result:
-        return receipt.result
+    if receipt and (known := receipt.result or receipt.wait):
+        return known
     if receipt and resumed:
         fate = workers.fate(tx, receipt.worker) if receipt.worker and receipt.worker != worker else "dead"
         if fate == "alive":
@@ -66,13 +79,26 @@ def start(
     return Permit(blobs.restore(tx, call.arguments, call.whole), resumed)
 
 
-def mark_started(tx: Transaction, turn_id: str, call: Call, shown: dict[str, str], **by: str) -> ReceiptRow | None:
+def mark_started(
+    tx: Transaction, turn_id: str, call: Call, shown: dict[str, JsonValue], **by: str
+) -> ReceiptRow | None:
     """None the first time, and after that the receipt."""
     values = {"key": call.key, "turn_id": turn_id, "started_at": time.time(), **by}
     if not tx.run(tx.insert_new(ReceiptRow).returning(ReceiptRow.key), values).first():
         return tx.db.get_one(ReceiptRow, call.key)
     log.append(tx, turn_id, custom("tool_started", toolCallId=call.key, **shown))
     return None
+
+
+def wait(tx: Transaction, turn_id: str, opened: OpenWait, progress: Sequence[Event]) -> CallResult | OpenWait:
+    """The tool has raised `Wait`, and so must not run again."""
+    assert opened.call
+    tx.check_live(turn_id)
+    receipt = tx.db.get_one(ReceiptRow, opened.call.key)
+    if not (receipt.result or receipt.wait):
+        receipt.wait = opened
+        log.append(tx, turn_id, *progress)
+    return receipt.result or receipt.wait or opened
 
 
 def finish(tx: Transaction, turn_id: str, call: Call, result: ToolResult, progress: Sequence[Event]) -> CallResult:

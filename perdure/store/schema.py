@@ -1,5 +1,6 @@
 """The tables. A change here needs a migration; a test compares the two. Times are seconds since the epoch."""
 
+import json
 import time
 from typing import Any, ClassVar, Literal
 
@@ -7,6 +8,7 @@ from pydantic import JsonValue, TypeAdapter
 from sqlalchemy import BigInteger, Dialect, Double, Index, Text, TypeDecorator
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
+from perdure.types.agents import Catalogue
 from perdure.types.messages import Usage
 from perdure.types.payloads import ModelResult, Plan
 from perdure.types.steps import CallResult, Step
@@ -84,6 +86,7 @@ class ConversationRow(Row):
     revision: Mapped[int] = mapped_column(default=0)
     context_tokens: Mapped[int] = mapped_column(default=0)
     workspace: Mapped[str | None]
+    agent: Mapped[str | None]
     project_prompt: Mapped[str | None] = mapped_column(deferred=True)
     """The default system prompt, as it was when a turn first needed it."""
     parent_id: Mapped[str | None]
@@ -112,6 +115,7 @@ class TurnRow(Row):
     task_queue: Mapped[str]
     execution: Mapped[str | None]
     """Of the workflow that has begun this turn."""
+    agent: Mapped[str | None]
     ephemeral: Mapped[bool]
     has_message: Mapped[bool] = mapped_column(default=True)
     only_compacts: Mapped[bool] = mapped_column(default=False)
@@ -146,6 +150,12 @@ class TurnRow(Row):
     next_retry_at: Mapped[float | None]
     error: Mapped[str | None]
     answer: Mapped[str | None]
+    is_typed: Mapped[bool | None]
+    """Whether the answer is JSON."""
+
+    @property
+    def output(self) -> Any:
+        return json.loads(self.answer) if self.is_typed and self.answer else None
 
 
 class RequestRow(Row):
@@ -220,6 +230,8 @@ class ReceiptRow(Row):
     worker: Mapped[str | None]
     attempt: Mapped[str | None]
     crashes: Mapped[int] = mapped_column(default=0)
+    wait: Mapped[OpenWait | None]
+    """The tool has done its part, and the result is to come from outside."""
     result: Mapped[CallResult | None]
 
 
@@ -234,7 +246,7 @@ class InboxRow(Row):
     number: Mapped[int] = mapped_column(default=0)
     payload: Mapped[str | None]
     taken: Mapped[bool] = mapped_column(default=False)
-    """Whether a steering message has reached the transcript."""
+    """Whether a steering message has reached the transcript, or an answer its wait."""
     unsent_since: Mapped[float | None] = mapped_column(index=True)
 
 
@@ -262,3 +274,4 @@ class WorkerRow(Row):
     task_queue: Mapped[str]
     draining: Mapped[bool]
     seen_at: Mapped[float]
+    catalogue: Mapped[Catalogue | None] = mapped_column(Json(Catalogue), deferred=True)

@@ -61,10 +61,15 @@ def follow_up(tx: Transaction, turn: TurnRow, texts: Sequence[str], *, bounded: 
     conversation = tx.db.get(ConversationRow, turn.conversation_id)
     conversation_id = (conversation and conversation.continued_in) or turn.conversation_id
     asked = requests.row(tx, turn.id)
-    own = {"message": texts[0], "attachments": [], "turn_id": None, "conversation_id": conversation_id}
+    own: dict[str, object] = {
+        "message": texts[0],
+        "attachments": [],
+        "turn_id": None,
+        "conversation_id": conversation_id,
+    }
     request = asked.body.model_copy(update=own)
     route = admission.Route(turn.namespace_id, turn.task_queue)
-    follower = admission.add(tx, route, request, asked.plan, bounded=bounded, follows=turn.id)
+    follower = admission.add(tx, route, request, lambda *_: asked.plan, bounded=bounded, follows=turn.id)
     for at, text in enumerate(texts[1:]):
         post(tx, follower.id, f"late-{at}", text, send=False)  # its workflow gets them as it begins
     turn.followed_by = follower.id

@@ -11,7 +11,7 @@ from perdure.store.transaction import Transaction
 from perdure.types.turns import Page, ServiceStatus, Status, Turn, TurnFilter
 
 _OWN = [
-    *("id", "conversation_id", "title", "end_reason", "answer", "ephemeral"),
+    *("id", "conversation_id", "title", "end_reason", "answer", "output", "agent", "ephemeral"),
     *("created_at", "started_at", "ended_at", "retry_of", "parent_id", "followed_by"),
 ]
 _SHOWN = ["status", "pause_reason", "error", "next_retry_at"]
@@ -36,6 +36,8 @@ def view(tx: Transaction, turn: TurnRow) -> Turn:
         metadata=tx.db.scalars(select(RequestRow.caller_metadata).where(RequestRow.turn_id == turn.id)).one(),
         usage=sum((each.usage for each in members[1:]), turn.usage),
         approvals=[approval for each in members for approval in waits.approvals(tx, each)],
+        questions=[question for each in members for question in waits.questions(each)],
+        wakes_at=waits.wakes_at(turn),
         checkpoint=None if turn.end_reason else receipts.catch_up(tx, turn).as_checkpoint(),
         last_event_id=log.last(tx, turn.id),
         late_results=[late for each in members for late in each.late_results or ()],

@@ -2,17 +2,16 @@
 
 import json
 import time
+from datetime import UTC, datetime
+from typing import Any
 
-from sqlalchemy import or_, select
-
-from perdure.errors import Conflict, NotFound
-from perdure.store import blobs, inbox, log, queue, receipts, requests
+from perdure.store import blobs, inbox, log, queue, receipts, requests, steering
 from perdure.store.schema import InboxRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.types.events import Event, custom
 from perdure.types.payloads import Report, Standing
-from perdure.types.turns import Approval, is_id
-from perdure.types.waits import OpenWait, Resolution, status_while
+from perdure.types.turns import Approval, Question
+from perdure.types.waits import OpenWait, Resolution, answer_key, status_while
 
 
 def report(tx: Transaction, turn_id: str, report: Report) -> Standing:
@@ -22,9 +21,9 @@ def report(tx: Transaction, turn_id: str, report: Report) -> Standing:
         receipts.record(tx, turn_id, call, result)
     waits = {wait.key: wait for wait in report.waits}
     for given in report.answers:
-        if first_answer(tx, turn_id, given.key) is None:
+        if first_answer(tx, turn, given.key) is None:
             _record(tx, turn, waits[given.key], given, send=False)
-    answers = [first for key in waits if (first := first_answer(tx, turn_id, key))]
+    answers = [first for key in waits if (first := first_answer(tx, turn, key))]
     for first in answers:
         del waits[first.key]
     is_back = turn.status != "waiting" and status_while(waits.values()) == "waiting"
@@ -35,12 +34,13 @@ def report(tx: Transaction, turn_id: str, report: Report) -> Standing:
     _show(turn, list(waits.values()), has_slot)
     start = requests.start(tx, turn) if has_slot and report.needs_start else None
     turn.started_at = turn.started_at or (time.time() if start else None)
-    return Standing(has_slot=has_slot, answers=answers, start=start)
+    notices = [each for each in steering.unseen(tx, turn_id) if each.is_notice] if answers else []
+    return Standing(has_slot=has_slot, answers=answers, notices=notices, start=start)
 
 
 def answer(tx: Transaction, turn: TurnRow, given: Resolution, *, send: bool = True) -> Resolution:
     """Answer a wait from outside, and show at once what that will do. Gives the answer that stands."""
-    if first := first_answer(tx, turn.id, given.key):
+    if first := first_answer(tx, turn, given.key):
         return first
     shown = {wait.key: wait for wait in turn.waits or ()}
     wait = shown.pop(given.key, None)
@@ -51,54 +51,45 @@ def answer(tx: Transaction, turn: TurnRow, given: Resolution, *, send: bool = Tr
     return given
 
 
-def approve(tx: Transaction, turn_id: str, given: Resolution) -> None:
-    """Answer an approval of this turn, or of one that it delegated."""
-    turn, key = tx.turn(turn_id), given.key
-    live = [] if turn.end_reason else [turn, *tx.descendants(turn)]
-    if asker := next((each for each in live if key in (wait.key for wait in _approvals(each))), None):
-        first = answer(tx, asker, given)
-    else:
-        ours = select(TurnRow.id).where(or_(TurnRow.id == turn_id, TurnRow.root_id == (turn.root_id or turn_id)))
-        earlier = select(InboxRow.payload).where(InboxRow.turn_id.in_(ours), InboxRow.signal == "settle")
-        if not (payload := tx.db.scalar(earlier.where(InboxRow.key == key)) if is_id(key) else None):
-            if key in (wait.key for wait in _approvals(turn)):
-                tx.live_turn(turn_id)
-            raise NotFound(f"Turn {turn_id!r} has no approval {key[:200]!r}. `perdure turns show` lists its approvals.")
-        first = Resolution.model_validate_json(payload)
-    if first.approved != given.approved:
-        raise Conflict(f"Approval {key!r} was already {'approved' if first.approved else 'denied'}.")
-
-
-def pauses(tx: Transaction, turn_id: str) -> dict[str, str]:
-    """The keys of the pauses of a live turn and its children, by turn."""
-    turn = tx.live_turn(turn_id)
-    members = (turn, *tx.descendants(turn))
-    return {each.id: wait.key for each in members for wait in each.waits or () if wait.kind == "pause"}
-
-
-def resume(tx: Transaction, pauses: dict[str, str], model: str | None) -> None:
-    """Show at once what a `resume` signal will do to these pauses."""
-    for turn in map(tx.turn, pauses):
-        if not turn.end_reason:
-            answer(tx, turn, Resolution(key=pauses[turn.id], model=model), send=False)
-
-
 def approvals(tx: Transaction, turn: TurnRow) -> list[Approval]:
-    return [] if turn.end_reason else [_approval(tx, wait) for wait in _approvals(turn)]
+    return [_approval(tx, wait) for wait in _open(turn, "approval")]
 
 
-def first_answer(tx: Transaction, turn_id: str, key: str) -> Resolution | None:
-    row = tx.db.get(InboxRow, (turn_id, "settle", key))
+def questions(turn: TurnRow) -> list[Question]:
+    return [_question(wait) for wait in _open(turn, "question")]
+
+
+def wakes_at(turn: TurnRow) -> datetime | None:
+    return next((_deadline(wait) for wait in _open(turn, "sleep")), None)
+
+
+def first_answer(tx: Transaction, turn: TurnRow, key: str) -> Resolution | None:
+    """An answer that came too early to know its turn was left with one above."""
+    row, above = tx.db.get(InboxRow, (turn.id, "settle", key)), turn.parent_id
+    while row is None and above and key.startswith(answer_key("")):
+        early, above = tx.db.get(InboxRow, (above, "settle", key)), tx.turn(above).parent_id
+        row = None if early and early.taken else early
     return Resolution.model_validate_json(row.payload) if row and row.payload else None
 
 
 def _record(tx: Transaction, turn: TurnRow, wait: OpenWait | None, given: Resolution, *, send: bool) -> None:
-    inbox.post(tx, turn.id, "settle", given.key, given, send=send)
+    inbox.post(tx, turn.id, "settle", given.key, given, send=send).taken = wait is not None
     if wait and wait.kind == "pause":
         log.announce(tx, turn, custom("resumed", turnId=turn.id))
-    elif wait and wait.kind == "approval":
-        event = custom("approval_answered", turnId=turn.id, id=wait.key, approved=given.approved, reason=given.reason)
-        log.announce(tx, turn, event)
+    elif wait and wait.kind == "question":
+        log.announce(
+            tx, turn, custom("question_answered", turnId=turn.id, key=_question(wait).key, expired=given.expired)
+        )
+    elif wait and wait.kind == "approval" and wait.call:
+        changed = given.arguments and blobs.restore(tx, given.arguments, given.whole)
+        more = {"by": given.by, "expired": given.expired, "arguments": changed and json.loads(changed)}
+        approved = given.approved and not given.expired
+        answered: dict[str, Any] = {"turnId": turn.id, "id": wait.key, "approved": approved, "reason": given.reason}
+        log.announce(tx, turn, custom("approval_answered", **answered, **{name: v for name, v in more.items() if v}))
+        if approved and (changed or given.by):
+            how = f", and changed its arguments. It ran with: {changed}" if changed else "."
+            notice = f"[perdure] {given.by or 'The approver'} approved the {wait.call.tool} call {wait.call.id}{how}"
+            steering.post(tx, turn.id, f"approved-{wait.key}", notice, send=False, is_notice=True)
 
 
 def _opened(tx: Transaction, turn: TurnRow, wait: OpenWait) -> Event | None:
@@ -106,7 +97,10 @@ def _opened(tx: Transaction, turn: TurnRow, wait: OpenWait) -> Event | None:
         retry_after = wait.deadline and wait.deadline - wait.since
         return custom("paused", turnId=turn.id, reason=wait.reason, error=wait.text, retryAfter=retry_after)
     if wait.kind == "approval":
-        return custom("approval_requested", turnId=turn.id, **_approval(tx, wait).model_dump(mode="json"))
+        asked = _approval(tx, wait).model_dump(mode="json", exclude=set() if wait.deadline else {"expires_at"})
+        return custom("approval_requested", turnId=turn.id, **asked)
+    if wait.kind == "question":
+        return custom("question_asked", turnId=turn.id, **_question(wait).model_dump(mode="json"))
     return None
 
 
@@ -117,11 +111,30 @@ def _show(turn: TurnRow, waits: list[OpenWait], has_slot: bool) -> None:
     turn.next_retry_at = pause.deadline if pause else None
 
 
-def _approvals(turn: TurnRow) -> list[OpenWait]:
-    return [wait for wait in turn.waits or () if wait.kind == "approval"]
+def _open(turn: TurnRow, kind: str) -> list[OpenWait]:
+    return [wait for wait in turn.waits or () if wait.kind == kind and not turn.end_reason]
+
+
+def _deadline(wait: OpenWait) -> datetime | None:
+    return datetime.fromtimestamp(wait.deadline, UTC) if wait.deadline else None
+
+
+def _question(wait: OpenWait) -> Question:
+    assert wait.call
+    return Question(
+        key=wait.key.removeprefix(answer_key("")),
+        prompt=wait.text or "",
+        expires_at=_deadline(wait),
+        tool=wait.call.tool,
+        tool_call_id=wait.call.key,
+        from_user=wait.from_user,
+    )
 
 
 def _approval(tx: Transaction, wait: OpenWait) -> Approval:
     assert wait.call
     arguments = json.loads(blobs.restore(tx, wait.call.arguments, wait.call.whole))
-    return Approval(id=wait.key, tool=wait.call.tool, arguments=arguments, operator=wait.call.approval == "operator")
+    operator = wait.call.approval == "operator"
+    return Approval(
+        id=wait.key, tool=wait.call.tool, arguments=arguments, operator=operator, expires_at=_deadline(wait)
+    )

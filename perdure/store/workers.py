@@ -7,10 +7,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from sqlalchemy import delete, func, select
+from sqlalchemy import ColumnElement, delete, func, select
 
 from perdure.store.schema import WorkerRow
 from perdure.store.transaction import Transaction
+from perdure.types.agents import Catalogue
 
 BEAT = 2
 SILENT_AFTER = 6
@@ -31,8 +32,13 @@ def living(home: Path, id: str) -> Iterator[None]:
         (home / "workers" / id).unlink(missing_ok=True)
 
 
-def beat(tx: Transaction, id: str, task_queue: str, *, draining: bool) -> None:
-    tx.db.merge(WorkerRow(id=id, task_queue=task_queue, draining=draining, seen_at=time.time()))
+def beat(tx: Transaction, id: str, task_queue: str, catalogue: Catalogue, *, draining: bool, is_news: bool) -> None:
+    """The catalogue is large, so it is written only when it `is_news`."""
+    if (worker := tx.db.get(WorkerRow, id)) is None:
+        tx.db.add(worker := WorkerRow(id=id, task_queue=task_queue, catalogue=catalogue))
+    elif is_news:
+        worker.catalogue = catalogue
+    worker.draining, worker.seen_at = draining, time.time()
 
 
 def leave(tx: Transaction, id: str) -> None:
@@ -49,8 +55,17 @@ def fate(tx: Transaction, id: str) -> Literal["alive", "silent", "dead"]:
 
 def count(tx: Transaction, task_queue: str) -> int:
     """The workers that take work from this queue."""
-    taking = (WorkerRow.task_queue == task_queue, ~WorkerRow.draining, WorkerRow.seen_at > time.time() - SILENT_AFTER)
-    return tx.db.scalars(select(func.count()).where(*taking)).one()
+    return tx.db.scalars(select(func.count()).where(*_taking(task_queue))).one()
+
+
+def catalogues(tx: Transaction, task_queue: str, but: str = "") -> list[Catalogue]:
+    """What each of those workers has."""
+    query = select(WorkerRow.catalogue).where(*_taking(task_queue), WorkerRow.id != but)
+    return [catalogue for catalogue in tx.db.scalars(query) if catalogue]
+
+
+def _taking(task_queue: str) -> list[ColumnElement[bool]]:
+    return [WorkerRow.task_queue == task_queue, ~WorkerRow.draining, WorkerRow.seen_at > time.time() - SILENT_AFTER]
 
 
 def _is_dead(lock: Path) -> bool:

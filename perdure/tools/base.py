@@ -1,27 +1,33 @@
 """What every tool is, and how the end of a call, whatever it was, becomes a result for the model."""
 
 import asyncio
+import json
 import logging
 import threading
 import traceback
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Generic, Literal, cast
 
 from pydantic import JsonValue
+from typing_extensions import TypeVar
 
 from perdure.settings import Settings
 from perdure.text import clean, cut, redact
 from perdure.tools.output import LIMIT, keep
 from perdure.tools.seen import Seen, SeenInMemory
 from perdure.types.messages import ToolResult, ToolSpec
+from perdure.types.turns import is_id
 
 logger = logging.getLogger(__name__)
 
 Approval = Literal["auto", "ask", "operator"]
+ApprovalRule = Callable[[dict[str, Any], "ToolContext[Any]"], Approval | Awaitable[Approval]]
+"""Says which approval a call needs, given its validated arguments."""
+Deps = TypeVar("Deps", default=Any, covariant=True)
 
 DEFAULT_TIMEOUT = 300.0
 CHECK_FIRST = "It may or may not have taken effect. Check before you repeat it."
@@ -35,8 +41,27 @@ class TransientError(Exception):
     """Raise this in a read-only or idempotent tool to have the call tried again."""
 
 
+class Wait(Exception):
+    """Raise this in a tool that has started something whose result comes from outside.
+
+    The turn waits with no slot and no process, and the answer to `key` becomes the call's result. The tool does not
+    run again. The default key is the context's `idempotency_key`, and a turn takes one answer for each key.
+    """
+
+    def __init__(
+        self, prompt: str = "", *, key: str | None = None, timeout: float | None = None, from_user: bool = False
+    ) -> None:
+        """`timeout` is in seconds. Only with `from_user` may a chat user give the answer."""
+        if key is not None and not is_id(key):
+            raise ValueError("A Wait's key must be 1 to 200 characters, with no control characters and no '/'.")
+        if timeout is not None and not 0 < timeout <= 10**9:
+            raise ValueError("A Wait's timeout must be a positive number of seconds.")
+        super().__init__(prompt)
+        self.prompt, self.key, self.timeout, self.from_user = str(prompt), key, timeout, from_user
+
+
 @dataclass(frozen=True, kw_only=True)
-class ToolContext:
+class ToolContext(Generic[Deps]):
     """What a tool may know about its call. A tool asks for it with a parameter of this type."""
 
     idempotency_key: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -45,6 +70,8 @@ class ToolContext:
     conversation_id: str = ""
     metadata: dict[str, JsonValue] = field(default_factory=dict)
     """The caller's own data about the turn. The model can neither see nor change it."""
+    deps: Deps = cast(Any, None)  # noqa: RUF009
+    """What the worker was given as `deps`, such as a database. Annotate `ToolContext[Database]` to have it typed."""
     workspace: Path = field(default_factory=Path.cwd)
     settings: Settings = field(default_factory=Settings)
     progress: Callable[[str], None] = field(default=lambda text: None)
@@ -67,8 +94,9 @@ class Tool(ABC):
     read_only: bool = False
     idempotent: bool = False
     timeout: float = DEFAULT_TIMEOUT
-    approval: Approval | None = None
-    """None leaves it to the settings."""
+    approval: Approval | ApprovalRule | None = None
+    approval_timeout: float | None = None
+    """For these two, None leaves it to the settings."""
     detached: bool = False
     """Whether the work outlives its worker, so that a later attempt re-attaches to it."""
 
@@ -84,11 +112,23 @@ class Tool(ABC):
     def check(self, arguments: str) -> str | None:
         """Why these JSON arguments are wrong, or None."""
 
+    def completed(self, arguments: str) -> str:
+        """Right arguments as they will run, with the defaults of those that were left out."""
+        fields, given = self.spec.parameters.get("properties"), json.loads(arguments.strip() or "{}")
+        known = fields.items() if isinstance(fields, dict) else ()
+        defaults = {name: each["default"] for name, each in known if isinstance(each, dict) and "default" in each}
+        whole = json.dumps(defaults | given, ensure_ascii=False)
+        return whole if defaults.keys() - given.keys() and not self.check(whole) else arguments
+
+    def validated(self, arguments: str) -> dict[str, Any]:
+        """Right arguments as the tool gets them."""
+        return dict(json.loads(arguments))
+
     @abstractmethod
     async def _call(self, arguments: str, context: ToolContext) -> ToolResult: ...
 
     async def run(self, arguments: str, context: ToolContext) -> ToolResult:
-        """Make the call. Raises only CancelledError and, if the call can be repeated, TransientError."""
+        """Make the call. Raises only Wait, CancelledError and, if the call can be repeated, TransientError."""
         return self._presentable(await self._attempt(arguments, context), context)
 
     def _presentable(self, result: ToolResult, context: ToolContext) -> ToolResult:
@@ -104,6 +144,8 @@ class Tool(ABC):
                 raise ToolError(problem)
             async with deadline:
                 return await self._call(arguments, context)
+        except Wait:
+            raise
         except ToolError as error:
             return ToolResult(content=str(error), outcome="error")
         except BaseException as error:

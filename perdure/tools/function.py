@@ -2,11 +2,14 @@
 
 import functools
 import inspect
+import json
 import math
 import re
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Annotated, Any, Generic, ParamSpec, TypeVar, get_args, get_type_hints, overload
+from contextlib import suppress
+from types import UnionType
+from typing import Annotated, Any, Generic, ParamSpec, TypeVar, Union, get_args, get_origin, get_type_hints, overload
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
@@ -16,7 +19,7 @@ from perdure.attachments import Attachment, tool_result
 from perdure.errors import explain
 from perdure.text import clean, cut
 from perdure.tools.arguments import mend
-from perdure.tools.base import DEFAULT_TIMEOUT, Approval, Tool, ToolContext, describe
+from perdure.tools.base import DEFAULT_TIMEOUT, Approval, ApprovalRule, Tool, ToolContext, describe
 from perdure.tools.threads import in_thread
 from perdure.types.messages import ToolResult, ToolSpec
 
@@ -35,7 +38,8 @@ def tool(
     read_only: bool = False,
     idempotent: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
-    approval: Approval | None = None,
+    approval: Approval | ApprovalRule | None = None,
+    approval_timeout: float | None = None,
 ) -> Callable[[Callable[_P, _R]], "FunctionTool[_P, _R]"]: ...
 
 
@@ -43,13 +47,13 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Make a typed function, sync or async, into a tool. It can still be called as a function.
 
     A tool is taken to have side effects, and never runs twice for one call. One that is `read_only` or `idempotent`
-    runs again after a crash or a transient error. `timeout` is in seconds.
+    runs again after a crash or a transient error. The timeouts are in seconds.
     """
     return functools.partial(FunctionTool, **options) if function is None else FunctionTool(function, **options)
 
 
 class FunctionTool(Tool, Generic[_P, _R]):
-    mends_arguments = True
+    shows_defaults = True
 
     def __init__(self, function: Callable[_P, _R], *, name: str | None = None, **options: Any) -> None:
         if not callable(function):
@@ -74,8 +78,12 @@ class FunctionTool(Tool, Generic[_P, _R]):
         super().__init__(spec=spec, **options)
         if not 0 < self.timeout < math.inf:
             raise ValueError(f"The timeout of {name} must be a positive number of seconds.")
-        if self.approval not in (None, *get_args(Approval)):
-            raise ValueError(f"The approval of {name} must be 'auto', 'ask' or 'operator'.")
+        if self.approval not in (None, *get_args(Approval)) and not callable(self.approval):
+            raise ValueError(
+                f"The approval of {name} must be 'auto', 'ask' or 'operator', or a function that gives one."
+            )
+        if self.approval_timeout is not None and not 0 < self.approval_timeout <= 10**9:
+            raise ValueError(f"The approval_timeout of {name} must be a positive number of seconds.")
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         return self._function(*args, **kwargs)
@@ -89,18 +97,31 @@ class FunctionTool(Tool, Generic[_P, _R]):
             return f"Wrong arguments: {cut(problem, 2000)}. {self.name} takes: {names}."
         return None
 
-    def _parse(self, arguments: str) -> dict[str, Any]:
+    def completed(self, arguments: str) -> str:
+        """As the validators write them, if that reads back the same: one may change a value each time that it runs."""
+        parsed, taken = self._parse(arguments)
+        with suppress(Exception):
+            shown = None if self.shows_defaults else parsed.model_fields_set
+            written = parsed.model_dump_json(by_alias=True, include=shown, round_trip=True, warnings=False)
+            if list(self._parse(written)[0]) == list(parsed):
+                return written if json.loads(written) != json.loads(taken) else taken
+        return super().completed(taken) if self.shows_defaults else taken
+
+    def validated(self, arguments: str) -> dict[str, Any]:
+        return {_parameter(field): value for field, value in self._parse(arguments)[0]}
+
+    def _parse(self, arguments: str) -> tuple[BaseModel, str]:
+        """The arguments, and the text that they were read from."""
         try:
-            parsed = self._arguments.model_validate_json(arguments.strip() or "{}")
+            return self._arguments.model_validate_json(arguments.strip() or "{}"), arguments.strip() or "{}"
         except ValidationError:
-            if not self.mends_arguments or (mended := mend(arguments, self.spec.parameters)) == arguments:
+            if (mended := mend(arguments, self.spec.parameters)) == arguments:
                 raise
-            parsed = self._arguments.model_validate_json(mended)
-        return {_parameter(field): value for field, value in parsed}
+            return self._arguments.model_validate_json(mended), mended
 
     async def _call(self, arguments: str, context: ToolContext) -> ToolResult:
         call = functools.partial(
-            self._function, **self._parse(arguments), **dict.fromkeys(self._context_names, context)
+            self._function, **self.validated(arguments), **dict.fromkeys(self._context_names, context)
         )
 
         def on_late(outcome: Future[_R]) -> None:
@@ -156,12 +177,17 @@ def _read_signature(function: Callable[..., object], name: str) -> tuple[type[Ba
     for each in inspect.signature(function).parameters.values():
         if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) or each.name not in hints:
             raise TypeError(f"The parameter {each.name!r} of the tool {name} must have a type and be passable by name.")
-        if hints[each.name] in (ToolContext, ToolContext | None):
+        if _is_context(hints[each.name]):
             context_names.append(each.name)
         else:
             default = ... if each.default is each.empty else each.default
             fields[_PREFIX + each.name] = (Annotated[hints[each.name], Field(alias=each.name)], default)
     return create_model(name, __config__=ConfigDict(extra="forbid"), **fields), context_names
+
+
+def _is_context(hint: object) -> bool:
+    options = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
+    return any((get_origin(each) or each) is ToolContext for each in options)
 
 
 class _CompactSchema(GenerateJsonSchema):

@@ -69,7 +69,7 @@ def launch(folder: Path, command: str, timeout: float, context: ToolContext, *, 
 
 
 def _environment(settings: Settings) -> dict[str, str]:
-    secrets = settings.secrets
+    secrets = settings.credentials
     return {
         name: value
         for name, value in os.environ.items()

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from perdure.settings import EMBEDDED
-from perdure.tools.base import Tool
 from perdure.tools.toolbox import BUILT_IN
 from perdure.types.messages import ToolSpec
 
@@ -21,13 +20,13 @@ _BRIEF = {
 _ADVANCED = ("background", "context", "glob", "replace_all")
 
 
-def specs_for(model: str, tools: Iterable[Tool]) -> list[ToolSpec]:
+def specs_for(model: str, specs: Iterable[ToolSpec]) -> list[ToolSpec]:
     """The embedded model gets the built-in tools in few words, and less their advanced parts."""
     if model != EMBEDDED:
-        return [each.spec for each in tools]
-    built_in = BUILT_IN.values()
-    offered = [each for each in tools if each not in built_in or each.name in _BRIEF]
-    return [_brief(each.spec) if each in built_in else each.spec for each in offered]
+        return list(specs)
+    built_in = [each.spec for each in BUILT_IN.values() if each.name != "ask_user"]
+    offered = [spec for spec in specs if spec not in built_in or spec.name in _BRIEF]
+    return [_brief(spec) if spec in built_in else spec for spec in offered]
 
 
 def _brief(spec: ToolSpec) -> ToolSpec:

@@ -9,22 +9,25 @@ import traceback
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from perdure.errors import SettingsError
 from perdure.settings import Settings
 from perdure.text import digest, redact
+from perdure.tools.agent import Agent
 from perdure.tools.base import Tool, describe
 from perdure.tools.files import edit_file, read_file, write_file
 from perdure.tools.finding import list_files, search_files
+from perdure.tools.function import FunctionTool
 from perdure.tools.mcp_settings import read_servers
 from perdure.tools.shell import shell, stop_command
-from perdure.tools.workflow_tools import delegate, sleep
+from perdure.tools.workflow_tools import ask_user, delegate, sleep
+from perdure.types.agents import AgentSpec, Catalogue
 
 if TYPE_CHECKING:
     from perdure.tools.mcp_server import Server
 
-_BUILT_IN: list[Tool] = [
+_BUILT_IN: list[FunctionTool[..., Any]] = [
     read_file,
     list_files,
     search_files,
@@ -35,18 +38,28 @@ _BUILT_IN: list[Tool] = [
     sleep,
     delegate,
 ]
-BUILT_IN = {each.name: each for each in _BUILT_IN}
+BUILT_IN: dict[str, Tool] = {each.name: each for each in (*_BUILT_IN, ask_user)}
+for _each in _BUILT_IN:
+    _each.shows_defaults = False  # each default is the plain way, and an approver should read only what matters
 
 
 class Toolbox:
-    """Loads the tools that `settings` names, and `extra`. Whatever is wrong with them is a SettingsError at once."""
+    """Loads the tools and agents that `settings` names, and these. Whatever is wrong is a SettingsError at once."""
 
-    def __init__(self, settings: Settings, extra: Sequence[Tool] = ()) -> None:
+    def __init__(self, settings: Settings, tools: Sequence[Tool] = (), agents: Sequence[Agent[Any]] = ()) -> None:
         configs = read_servers(settings)
-        own = [(source, each) for source in settings.tools for each in _load(source, settings)]
-        own += [("the program's own tools", each) for each in extra]
-        built_in = _choose_built_in(settings, has_own=bool(own or configs))
+        loaded = [(source, each) for source in settings.tools for each in _load(source, settings)]
+        own = [(source, each) for source, each in loaded if isinstance(each, Tool)]
+        own += [("the program's own tools", each) for each in tools]
+        self.agents = _with_delegates([*(each for _, each in loaded if isinstance(each, Agent)), *agents])
+        self._specs = _specs(settings, self.agents)
+        built_in = _choose_built_in(settings, has_own=bool(own or configs or self.agents))
+        self._defaults = {each.name for each in (*built_in, *(each for _, each in own)) if isinstance(each, Tool)}
+        theirs = [(f"the agent {name}", each) for name, agent in self.agents.items() for each in agent.tools]
+        own += [(source, each) for source, each in theirs if isinstance(each, Tool)]
         self._tools = _by_name([*(("the built-in tools", each) for each in built_in), *own])
+        named = {"ask_user", *(name for spec in self._specs.values() for name in spec.tools)}
+        self._tools = {name: BUILT_IN[name] for name in named & BUILT_IN.keys()} | self._tools
         self._servers: list[Server] = []
         if configs:
             from perdure.tools import mcp_server
@@ -58,6 +71,9 @@ class Toolbox:
             raise SettingsError(f"The name {taken[0]!r} belongs to an MCP server. Rename the tool or the server.")
         approved = [name for name in settings.approvals if not name.startswith(prefixes)]
         _require_known("approvals", approved, {*self._tools, *BUILT_IN})
+        for name, spec in self._specs.items():
+            needed = [each for each in spec.tools if not each.startswith(prefixes)]
+            _require_known(f"the agent {name}", needed, {*self._tools, *BUILT_IN})
 
     async def start(self) -> None:
         """Connect to the MCP servers. One that is down is logged, and tried again in the background."""
@@ -67,7 +83,13 @@ class Toolbox:
         await asyncio.gather(*(server.aclose() for server in self._servers))
 
     def names(self) -> list[str]:
-        return sorted({*self._tools, *(name for server in self._servers for name in server.tools)})
+        """The tools of a turn that names neither an agent nor tools."""
+        return sorted({*self._defaults, *(name for server in self._servers for name in server.tools)})
+
+    def catalogue(self) -> Catalogue:
+        sources = [self._tools, *(server.tools for server in self._servers)]
+        specs = {name: each.spec for tools in sources for name, each in tools.items()}
+        return Catalogue(tools=specs, defaults=self.names(), agents=self._specs)
 
     def get(self, name: str) -> Tool | None:
         sources = [self._tools, *(server.tools for server in self._servers)]
@@ -77,9 +99,32 @@ class Toolbox:
 def _choose_built_in(settings: Settings, *, has_own: bool) -> list[Tool]:
     names = settings.builtin_tools
     if names is None:
-        return [] if has_own else _BUILT_IN
+        return [] if has_own else [*_BUILT_IN]
     _require_known("builtin_tools", names, [*BUILT_IN, "all"])
-    return [each for each in _BUILT_IN if each.name in names or "all" in names]
+    return [each for each in BUILT_IN.values() if each.name in names or ("all" in names and each is not ask_user)]
+
+
+def _with_delegates(agents: list[Agent[Any]]) -> dict[str, Agent[Any]]:
+    found: dict[str, Agent[Any]] = {}
+    for agent in agents:
+        if not isinstance(agent, Agent):
+            raise SettingsError(f"{agent!r} is not an agent. Make one with perdure.Agent(name, ...).")
+        if found.setdefault(agent.name, agent) is not agent:
+            raise SettingsError(f"Two agents are named {agent.name!r}. Rename one.")
+        agents += [each for each in agent.delegates if isinstance(each, Agent) and each not in agents]
+    return found
+
+
+def _specs(settings: Settings, agents: dict[str, Agent[Any]]) -> dict[str, AgentSpec]:
+    if twice := agents.keys() & settings.agents.keys():
+        raise SettingsError(f"The agent {min(twice)!r} is both in the settings and in code. Rename one.")
+    specs: dict[str, AgentSpec] = {name: agent.spec for name, agent in agents.items()} | settings.agents
+    for name, spec in specs.items():
+        if unknown := [each for each in spec.delegates if each not in specs]:
+            raise SettingsError(
+                f"The agent {name} delegates to {unknown[0]!r}, and the agents are: {', '.join(specs)}."
+            )
+    return specs
 
 
 def _require_known(setting: str, names: Iterable[str], known: Collection[str]) -> None:
@@ -104,14 +149,14 @@ def _by_name(found: list[tuple[str, Tool]]) -> dict[str, Tool]:
     return tools
 
 
-def _load(source: str, settings: Settings) -> list[Tool]:
+def _load(source: str, settings: Settings) -> list[Tool | Agent[Any]]:
     _make_importable(Path.cwd())
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
     except (Exception, SystemExit) as error:
         problem = redact(f"{_place(error)}{describe(error)}", settings.secrets)
         raise SettingsError(f"tools: cannot load {source}: {problem}") from None
-    tools = [value for value in vars(module).values() if isinstance(value, Tool)]
+    tools = [value for value in vars(module).values() if isinstance(value, Tool | Agent)]
     if not tools:
         where = getattr(module, "__file__", None) or source
         raise SettingsError(f"tools: {where} defines no tools. Put @perdure.tool on a function in it.")

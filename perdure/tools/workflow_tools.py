@@ -1,10 +1,10 @@
-"""The two built-in tools that the workflow runs itself, as a timer and as a child. Here they get their schemas."""
+"""The built-in tools that wait: for a timer, a child or a person. The workflow runs the first two itself."""
 
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from perdure.tools.base import ToolError
+from perdure.tools.base import ToolError, Wait
 from perdure.tools.function import tool
 
 YEAR = 365 * 86_400
@@ -30,5 +30,7 @@ that it needs. Calls in one reply run side by side."""
     raise ToolError("Only a turn can delegate.")
 
 
-# The workflow reads these arguments as the model wrote them.
-sleep.mends_arguments = delegate.mends_arguments = False
+@tool(read_only=True)
+def ask_user(question: Annotated[str, AfterValidator(_task)]) -> str:
+    """Ask the user something that you cannot find out or safely assume, and wait for their answer."""
+    raise Wait(question, from_user=True)

@@ -18,6 +18,7 @@ class ConversationSummary(BaseModel, frozen=True):
     continued_in: str | None
     """Set once a compaction has ended this conversation and moved it to a new one."""
     cache_scope: str
+    agent: str | None = None
     created_at: datetime
     updated_at: datetime
 

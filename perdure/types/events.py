@@ -26,6 +26,10 @@ EventType = Literal[
     "CUSTOM",
 ]
 
+NEEDS_SOMEONE = ("paused", "approval_requested", "question_asked")
+GOES_ON = ("resumed", "approval_answered", "question_answered")
+"""The kinds of event at which a turn starts and stops waiting for a person or a system."""
+
 
 class Event(BaseModel):
     """One event of a turn's log. Which fields are set depends on its `type`."""

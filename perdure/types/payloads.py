@@ -4,14 +4,15 @@ Each ignores fields that it does not know, and each new field has a default, so 
 one turn.
 """
 
+import json
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, JsonValue, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, JsonValue, model_validator
 
 from perdure.text import clean, cut, headline
-from perdure.types.messages import Omittable, Usage
-from perdure.types.steps import INLINE_CHARS, Call, CallResult, Steering, Step
+from perdure.types.messages import Omittable, ToolSpec, Usage
+from perdure.types.steps import INLINE_CHARS, Call, CallResult, Excerpt, Steering, Step
 from perdure.types.turns import Answer, EndReason, PauseReason, Status, TurnRequest
 from perdure.types.waits import OpenWait, Resolution
 
@@ -52,6 +53,15 @@ class Plan(BaseModel, frozen=True):
     approval: Literal["ask", "auto", "waived"]
     metadata: dict[str, JsonValue]
     limits: Limits
+    agent: str | None = None
+    specs: dict[str, ToolSpec] = {}
+    """The tools as the model is told of them, whatever code a worker has."""
+    declared: list[str] = []
+    """Those that are known by their spec alone."""
+    delegates: list[str] = []
+    output_schema: dict[str, JsonValue] | None = None
+    output_is_the_agents: bool = False
+    """Whether the agent's own type checks the answer, and not the schema alone."""
     describes_project: bool = False
     """Whether the conversation's own description of the project is yet to replace `system_prompt`."""
     ephemeral: bool = False
@@ -63,6 +73,10 @@ class Plan(BaseModel, frozen=True):
     cache_scope: str = ""
     task: str | None = None
     """The hash of the message that set the task."""
+
+    def pruned(self) -> "Plan":
+        """Less the specs that a worker can supply."""
+        return self.model_copy(update={"specs": {name: self.specs[name] for name in self.declared}})
 
 
 class TurnInput(TurnRequest, frozen=True):
@@ -120,6 +134,8 @@ class Standing(BaseModel, frozen=True):
     has_slot: bool
     answers: list[Resolution] = []
     """The first answer that each wait was given, by whatever way."""
+    notices: list[Steering] = []
+    """What the model is to be told about those answers."""
     start: Omittable[Start] = None
 
 
@@ -169,6 +185,8 @@ class ModelResult(BaseModel, frozen=True):
 class ToolOrder(BaseModel, frozen=True):
     plan: str
     call: Call
+    edited: bool = False
+    """Whether its approver changed the arguments."""
     model: Omittable[str] = None
     limits: Omittable[Limits] = None
     """With `model`, what a delegated task gets."""
@@ -190,6 +208,23 @@ class ApproveSignal(Answer, frozen=True):
     """The approval; by default, the one that the turn is waiting for."""
     approved: bool = True
 
+    def resolving(self, key: str) -> Resolution:
+        arguments = None if self.arguments is None else json.dumps(self.arguments, ensure_ascii=False, sort_keys=True)
+        fields = self.model_dump(include={"approved", "reason", "always", "by"})
+        return Resolution(key=key, arguments=arguments if self.approved else None, **fields)
+
+
+def _bounded(value: JsonValue) -> JsonValue:
+    """A signal cannot be refused, and it stays in the state until it is taken."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if len(text) <= INLINE_CHARS else cut(text, INLINE_CHARS)
+
+
+class AnswerSignal(BaseModel, frozen=True):
+    key: str | None = None
+    """By default, that of the one question that is open."""
+    value: Annotated[JsonValue, AfterValidator(_bounded)]
+
 
 class Resume(BaseModel, frozen=True):
     model: str | None = None
@@ -207,6 +242,7 @@ class Ending(BaseModel, frozen=True):
     """The checkpoint. Whoever ends a turn without its workflow has none, and the receipts stand in."""
     answer: list[str] = []
     """The hashes of the replies that make up the answer: the last, after those that it continues."""
+    output: Omittable[Excerpt] = None
 
     @property
     def status(self) -> Status:
@@ -214,11 +250,15 @@ class Ending(BaseModel, frozen=True):
 
 
 class Outcome(BaseModel, frozen=True):
-    """The workflow's result. An answer of more than 64,000 characters is cut; `Client.turn` has it whole."""
+    """The workflow's result. An answer of more than 64,000 characters is cut, and has no `output`.
+
+    `Client.turn` has it whole.
+    """
 
     turn_id: str
     conversation_id: str
     end_reason: EndReason
     answer: str | None
+    output: JsonValue = None
     error: str | None
     usage: Usage

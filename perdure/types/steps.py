@@ -25,8 +25,10 @@ class Call(BaseModel, frozen=True):
     tool: str
     arguments: str
     whole: Omittable[str] = None
-    kind: Literal["read", "write", "sleep", "delegate"]
+    kind: Literal["read", "write", "sleep", "delegate", "answer", "unreviewed"] = "read"
+    """It is unreviewed until a worker that has its tool has looked at it."""
     approval: Omittable[Literal["ask", "operator"]] = None
+    approval_timeout: Omittable[float] = None
     refusal: Omittable[str] = None
     """Why the call must not run: the model is told this instead."""
     inline: int = INLINE_CHARS
@@ -62,10 +64,19 @@ class Steering(NewMessage, frozen=True):
     """Whether it comes from perdure, and so is never a task of its own."""
 
 
+class Excerpt(BaseModel, frozen=True):
+    text: str
+    whole: Omittable[str] = None
+
+
 class ModelReply(BaseModel, frozen=True):
     text: str
     calls: list[Call]
     cut_off: bool
+    output: Omittable[Excerpt] = None
+    """The typed answer that it gives."""
+    wrong: Omittable[str] = None
+    """Why what it gives is not a valid typed answer."""
 
 
 class Step(BaseModel, frozen=True):

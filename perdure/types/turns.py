@@ -9,16 +9,20 @@ from typing import Annotated, Generic, Literal, TypeVar, get_args
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue
 
 from perdure.text import clean
-from perdure.types.messages import AttachmentRef, Message, ToolCall, Usage
+from perdure.types.messages import AttachmentRef, Message, ToolCall, ToolSpec, Usage
+from perdure.types.schemas import checked
 
 MAX_MESSAGE_BYTES = 1024 * 1024
 MAX_METADATA_BYTES = 16 * 1024
+MAX_ANSWER = 100_000
 MAX_ATTACHMENTS = 20
 TOO_LARGE = "is over the limit of"
 
 Status = Literal["queued", "running", "waiting", "paused", "completed", "stopped", "failed"]
 EndReason = Literal["completed", "stopped", "limit", "no_output", "failed"]
-PauseReason = Literal["shutdown", "provider", "auth", "quota", "model", "unknown_outcome", "compaction", "internal"]
+PauseReason = Literal[
+    "shutdown", "provider", "auth", "quota", "model", "unknown_outcome", "compaction", "internal", "tool_changed"
+]
 Phase = Literal["awaiting_model", "awaiting_tools", "final_response"]
 
 
@@ -56,6 +60,26 @@ def _metadata(metadata: dict[str, JsonValue]) -> dict[str, JsonValue]:
     return metadata
 
 
+def _arguments(arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if len(json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()) > MAX_MESSAGE_BYTES:
+        raise ValueError(f"{TOO_LARGE} 1 MiB")
+    return arguments
+
+
+def _value(value: JsonValue) -> JsonValue:
+    if len(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)) > MAX_ANSWER:
+        raise ValueError(f"{TOO_LARGE} {MAX_ANSWER:,} characters")
+    return value
+
+
+def _declared(tools: list[ToolSpec]) -> list[ToolSpec]:
+    if wrong := [tool.name[:100] for tool in tools if not re.fullmatch("[A-Za-z0-9_-]{1,64}", tool.name)]:
+        raise ValueError(f"{wrong[0]!r} cannot name a tool; use up to 64 ASCII letters, digits, _ or -")
+    if sum(len(json.dumps(tool.model_dump(), ensure_ascii=False).encode()) for tool in tools) > 16 * MAX_METADATA_BYTES:
+        raise ValueError(f"{TOO_LARGE} 256 KiB")
+    return tools
+
+
 Id = Annotated[str, AfterValidator(_id), Field(json_schema_extra={"minLength": 1, "maxLength": 200})]
 Line = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(clean)]
 Prose = Annotated[str, AfterValidator(_prose)]
@@ -82,6 +106,12 @@ class TurnRequest(BaseModel, frozen=True):
     """Read the conversation, save nothing, and do not wait for its other turns."""
     metadata: Annotated[dict[str, JsonValue], AfterValidator(_metadata)] = {}
     """For tools, children and filters. The model never sees it."""
+    agent: Line | None = None
+    """The agent to use. The default is the conversation's, if it has one."""
+    output_schema: Annotated[dict[str, JsonValue], AfterValidator(checked)] | None = None
+    """A JSON Schema that the turn's `output` must meet."""
+    client_tools: Annotated[list[ToolSpec], Field(max_length=64), AfterValidator(_declared)] = []
+    """Tools that the caller runs itself. A call of one becomes a question, whose answer is its result."""
     model: Line | None = None
     system_prompt: Prose | None = None
     tools: Annotated[list[Line], Field(max_length=1000)] | None = None
@@ -105,6 +135,20 @@ class Approval(BaseModel, frozen=True):
     arguments: dict[str, JsonValue]
     operator: bool = False
     """Whether a chat user is barred from answering it."""
+    expires_at: datetime | None = None
+
+
+class Question(BaseModel, frozen=True):
+    """A tool call whose result has to come from outside."""
+
+    key: str
+    prompt: str
+    expires_at: datetime | None
+    tool: str
+    tool_call_id: str
+    """As in the events."""
+    from_user: bool
+    """Whether the answer is the chat user's to give, and not a system's or an operator's."""
 
 
 class Answer(BaseModel, frozen=True):
@@ -116,7 +160,18 @@ class Answer(BaseModel, frozen=True):
     reason: Annotated[str, Field(max_length=4096), AfterValidator(clean)] | None = None
     """Why not, for the model."""
     always: bool = False
-    """Give the same answer to this tool for the rest of the turn."""
+    """Give the same answer to this tool for the rest of the turn. It never waives an operator's approval."""
+    arguments: Annotated[dict[str, JsonValue], AfterValidator(_arguments)] | None = None
+    """Run the call with these instead."""
+    by: Annotated[str, Field(min_length=1, max_length=200), AfterValidator(clean)] | None = None
+    """Who answers, for the record and for the model."""
+
+
+class Answered(BaseModel, frozen=True):
+    """The answer to a question."""
+
+    key: Id
+    value: Annotated[JsonValue, AfterValidator(_value)]
 
 
 class Checkpoint(BaseModel, frozen=True):
@@ -160,6 +215,9 @@ class Turn(BaseModel, frozen=True):
     end_reason: EndReason | None
     pause_reason: PauseReason | None
     answer: str | None
+    output: JsonValue = None
+    """A typed answer, which `answer` has as JSON text."""
+    agent: str | None = None
     error: str | None
     metadata: dict[str, JsonValue]
     ephemeral: bool
@@ -170,6 +228,9 @@ class Turn(BaseModel, frozen=True):
     next_retry_at: datetime | None
     usage: Usage
     approvals: list[Approval]
+    questions: list[Question] = []
+    wakes_at: datetime | None = None
+    """While it sleeps."""
     checkpoint: Checkpoint | None
     retry_of: str | None
     parent_id: str | None

@@ -101,20 +101,6 @@ async def test_in_a_container_a_drain_waits_for_commands(client, project, model,
     assert "finished" in (await first(client, turn, "TOOL_CALL_RESULT")).content
 
 
-async def test_a_tool_that_a_deploy_removed_is_an_error_result(client, project, model, ledger):
-    model.script(call("slow_write"), say("It is gone."))
-    worker = project.worker()
-    turn = await finish(client, approval="ask")
-    worker.terminate()
-
-    project.worker(tools=None)
-    await asyncio.to_thread(worker.wait)
-    await client.approve(turn.id, turn.approvals[0].id)
-
-    assert (await settled(client, turn)).answer == "It is gone." and not ledger()
-    assert "no longer available" in (await results_of(client, turn))[0]
-
-
 async def test_a_sync_tool_that_blocks_for_a_minute_runs_once_while_other_turns_go_on(client, project, model, ledger):
     model.script(call("slow_read"), say("Meanwhile."), say("At last."))
     project.worker()

@@ -95,7 +95,7 @@ def test_the_table_of_settings_is_what_the_code_has():
     def row(name, field):
         default = None if field.default_factory or name == "system_prompt" else field.default
         shown = "" if default in (None, [], {}) else f"`{str(default).lower() if default is False else default}`"
-        return f"| `{name}` | {shown} | {field.description} |"
+        return f"| `{field.alias or name}` | {shown} | {field.description} |"
 
     table = (ROOT / "docs/settings.md").read_text().partition("## Every setting")[2].split("\n")
 

@@ -19,7 +19,9 @@ router = APIRouter(tags=["protocols"])
 
 
 @router.post("/ag-ui", response_class=EventStream, responses=STREAMS)
-async def run_agent(client: Perdure, body: Annotated[RunAgentInput, Body(examples=[_EXAMPLE])]) -> EventStream:
+async def run_agent(
+    client: Perdure, body: Annotated[RunAgentInput, Body(examples=[_EXAMPLE])], agent: str | None = None
+) -> EventStream:
     """One AG-UI run. It takes the thread's new user messages, and the answers in `resume`."""
-    stretches = await arrival.take(client, body)
+    stretches = await arrival.take(client, body, agent)
     return EventStream(run.frames(client, body, stretches), run.excuse, {"X-Turn-Id": stretches[-1].turn_id})

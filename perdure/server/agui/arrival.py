@@ -4,20 +4,23 @@ import asyncio
 from collections.abc import Sequence
 
 from ag_ui import core as ag
+from pydantic import JsonValue
 
 from perdure.attachments import Attachment, user_message
 from perdure.client import Client
 from perdure.errors import InvalidRequest, NotFound
 from perdure.server.agui import interrupts
 from perdure.server.agui.interrupts import TURN_PREFIX, Stretch
-from perdure.text import clean, digest
+from perdure.text import clean, cut, digest
+from perdure.tools.declared import Declared
 from perdure.types.messages import Message
-from perdure.types.turns import Turn, is_id
+from perdure.types.turns import MAX_ANSWER, Turn, is_id
 
 MAX_NEW_MESSAGES = 32
+_NO_PARAMETERS: JsonValue = {"type": "object", "properties": {}}
 
 
-async def take(client: Client, run: ag.RunAgentInput) -> list[Stretch]:
+async def take(client: Client, run: ag.RunAgentInput, agent: str | None) -> list[Stretch]:
     """Act on the input, and give the stretches that the run shows: an interrupted turn's, then the newest turn's."""
     if not is_id(run.thread_id):
         raise InvalidRequest("threadId: must be 1 to 200 characters, with no control characters and no '/'.")
@@ -26,6 +29,7 @@ async def take(client: Client, run: ag.RunAgentInput) -> list[Stretch]:
     interrupted = await (
         interrupts.answer(client, run.thread_id, run.resume) if run.resume else _interrupted(client, run.thread_id)
     )
+    has_results = interrupted is not None and await _give_results(client, run, interrupted, has_moved_on=bool(new))
     turn: Turn | None = None
     if new:
         messages = [await _message(each) for each in new]
@@ -35,6 +39,11 @@ async def take(client: Client, run: ag.RunAgentInput) -> list[Stretch]:
             conversation_id=run.thread_id,
             turn_id=_turn_id(run.thread_id, new[-1]),
             source="ag-ui",
+            agent=agent,
+            client_tools=[
+                {"name": tool.name, "description": tool.description, "parameters": tool.parameters or _NO_PARAMETERS}
+                for tool in run.tools or ()
+            ],
             history=await _history(client, run.thread_id, said[: -len(new)]),
         )
     elif asked := [each for each in said if isinstance(each, ag.UserMessage)]:
@@ -42,11 +51,30 @@ async def take(client: Client, run: ag.RunAgentInput) -> list[Stretch]:
 
     if interrupted and turn and turn.created_at > (await client.turn(interrupted.turn_id)).created_at:
         return [interrupted, Stretch(turn.id)]
-    if interrupted and (run.resume or not turn):
+    if interrupted and (run.resume or has_results or not turn):
         return [interrupted]
     if turn:
         return [Stretch(turn.id)]
     raise InvalidRequest("messages: nothing is new. End the thread with a user message, or send `resume`.")
+
+
+async def _give_results(client: Client, run: ag.RunAgentInput, stretch: Stretch, *, has_moved_on: bool) -> bool:
+    """Answer the calls of the front end's own tools. One that it passes over must not block the thread for good."""
+    results = {each.tool_call_id: each for each in run.messages if isinstance(each, ag.ToolMessage)}
+    given = False
+    for question in (await client.turn(stretch.turn_id)).questions:
+        result, is_theirs = results.get(question.tool_call_id), question.prompt == Declared.prompt(question.tool)
+        if question.from_user and (result or (is_theirs and has_moved_on)):
+            told = (
+                "The front end did not run it."
+                if result is None
+                else f"Error: {result.error}"
+                if result.error
+                else _text(result)
+            )
+            await client.answer(stretch.turn_id, question.key, cut(told, MAX_ANSWER // 2))
+            given = True
+    return given
 
 
 async def _new(
@@ -118,7 +146,7 @@ def _attachment(part: object) -> Attachment | None:
         return None
 
 
-def _text(message: ag.UserMessage | ag.AssistantMessage) -> str:
+def _text(message: ag.UserMessage | ag.AssistantMessage | ag.ToolMessage) -> str:
     if not isinstance(message.content, list):
         return clean(message.content or "")
     # Stored turns have ids made from these very words.

@@ -1,4 +1,4 @@
-"""An approval or a pause as an AG-UI interrupt, and what the answer to one does."""
+"""An approval, a question or a pause as an AG-UI interrupt, and what the answer to one does."""
 
 import re
 from collections.abc import Sequence
@@ -8,16 +8,16 @@ from ag_ui.core import Interrupt, ResumeEntry
 from pydantic import Field, StrictBool, ValidationError
 
 from perdure.client import Client
-from perdure.errors import InvalidRequest, NotFound, explain
+from perdure.errors import Forbidden, InvalidRequest, NotFound, explain
 from perdure.server.parameters import Strict
-from perdure.server.problems import Forbidden
-from perdure.types.turns import Approval, Turn
+from perdure.types.turns import Approval, Question, Turn
 
 TURN_PREFIX = "agui-"
 """Marks the turns that /ag-ui started. It acts on no others."""
 
 _ID = re.compile(rf"({TURN_PREFIX}\w+):([0-9]{{1,18}}):([\w-]+)", re.ASCII)
 _PAUSE = "pause"
+_DECLINED = "The user chose not to answer."
 
 
 class Stretch(NamedTuple):
@@ -39,7 +39,8 @@ def pending(turn: Turn) -> list[Interrupt]:
     """What the turn needs from a person, as of its newest event."""
     place = f"{turn.id}:{turn.last_event_id}"
     if turn.status == "waiting":
-        return [_question(f"{place}:{approval.id}", approval) for approval in turn.approvals]
+        approvals = [_approval(f"{place}:{approval.id}", approval) for approval in turn.approvals]
+        return [*approvals, *(_question(f"{place}:{each.tool_call_id}", each) for each in turn.questions)]
     if turn.status == "paused":
         message = f"Paused: {turn.error or turn.pause_reason}"
         return [
@@ -56,8 +57,10 @@ async def answer(client: Client, thread_id: str, entries: Sequence[ResumeEntry])
         raise NotFound("resume: this thread has no such interrupt. Send the ids that its last run ended with.")
     answered = [(each, by_subject[each.id]) for each in turn.approvals if each.id in by_subject]
     for_operator = [entry for approval, entry in answered if approval.operator]
+    asked = [(each, by_subject[each.tool_call_id]) for each in turn.questions if each.tool_call_id in by_subject]
+    for_operator += [entry for question, entry in asked if not question.from_user]
     if any(entry.status == "resolved" and entry.payload for entry in for_operator):
-        raise Forbidden("Only an operator can answer this approval. Resume with no payload once one has.")
+        raise Forbidden("Only an operator can answer this. Resume with no payload once one has.")
     decisions = {approval.id: _decision(entry) for approval, entry in answered if not approval.operator}
     pause = [by_subject[_PAUSE]] if turn.status == "paused" and _PAUSE in by_subject else []
 
@@ -68,10 +71,24 @@ async def answer(client: Client, thread_id: str, entries: Sequence[ResumeEntry])
     else:
         for id, decision in decisions.items():
             await (client.approve(turn.id, id) if decision.approved else client.deny(turn.id, id, decision.reason))
+        for question, entry in asked:
+            if question.from_user:
+                await client.answer(turn.id, question.key, _DECLINED if entry.status == "cancelled" else entry.payload)
     return stretch
 
 
-def _question(id: str, approval: Approval) -> Interrupt:
+def _question(id: str, question: Question) -> Interrupt:
+    return Interrupt(
+        id=id,
+        reason="input_required" if question.from_user else "waiting",
+        message=question.prompt,
+        tool_call_id=question.tool_call_id,
+        expires_at=question.expires_at.isoformat() if question.expires_at else None,
+        metadata={"tool": question.tool},
+    )
+
+
+def _approval(id: str, approval: Approval) -> Interrupt:
     return Interrupt(
         id=id,
         reason="operator_approval" if approval.operator else "tool_call",

@@ -12,25 +12,45 @@ from perdure.server.agui import interrupts
 from perdure.server.agui.interrupts import Stretch
 from perdure.server.agui.thread import Thread
 from perdure.text import clean
-from perdure.types.events import Event
-
-_CHANGES_WHO_IS_AWAITED = ("approval_requested", "approval_answered", "paused", "resumed")
+from perdure.types.events import GOES_ON, NEEDS_SOMEONE, Event
 
 
 async def frames(client: Client, run: ag.RunAgentInput, stretches: Sequence[Stretch]) -> AsyncGenerator[str]:
     thread, run_id = Thread(run.messages), clean(run.run_id)
-    yield _frame(ag.RunStartedEvent(thread_id=run.thread_id, run_id=run_id, metadata={"turnId": stretches[-1].turn_id}))
+    started = {"metadata": {"turnId": stretches[-1].turn_id}, "protocol_version": ag.PROTOCOL_VERSION}
+    yield _frame(ag.RunStartedEvent.model_validate({"thread_id": run.thread_id, "run_id": run_id, **started}))
+    results = [message for message in run.messages if isinstance(message, ag.ToolMessage)]
+    given = {each.tool_call_id for each in results if each.id != f"{each.tool_call_id}-result"}
     for stretch in stretches:
         async with aclosing(_follow(client, stretch)) as items:
             async for item in items:
                 if not isinstance(item, Event):
-                    yield _frame(ag.RunFinishedEvent(thread_id=run.thread_id, run_id=run_id, outcome=item))
+                    yield _frame(
+                        ag.RunFinishedEvent(thread_id=run.thread_id, run_id=run_id, outcome=_outcome(run, item))
+                    )
                     return
+                if item.type == "TOOL_CALL_RESULT" and item.tool_call_id in given:  # by the front end itself
+                    continue
                 if item.type == "RUN_STARTED" or (item.is_last and stretch != stretches[-1]):
                     continue
                 ours = {"thread_id": run.thread_id, "run_id": run_id}
                 for frame in _relay(thread, item.model_copy(update=ours) if item.run_id else item):
                     yield frame
+
+
+def _outcome(
+    run: ag.RunAgentInput, interrupted: ag.RunFinishedInterruptOutcome
+) -> ag.RunFinishedInterruptOutcome | ag.RunFinishedSuccessOutcome:
+    """A run that stops on the front end's own tools has completed: their results come with the next one."""
+    declared = {tool.name for tool in run.tools or ()}
+    theirs = [
+        each
+        for each in interrupted.interrupts
+        if each.reason == "input_required" and (each.metadata or {})["tool"] in declared
+    ]
+    if others := [each for each in interrupted.interrupts if each not in theirs]:
+        return ag.RunFinishedInterruptOutcome(interrupts=others)
+    return ag.RunFinishedSuccessOutcome(pending_tool_call_ids=[each.tool_call_id or "" for each in theirs])
 
 
 def excuse(error: PerdureError) -> str:
@@ -51,7 +71,7 @@ async def _follow(client: Client, stretch: Stretch) -> AsyncGenerator[Event | ag
                 return
             yield event
             seen = event.id
-            if seen >= turn.last_event_id and (pending or event.kind in _CHANGES_WHO_IS_AWAITED):
+            if seen >= turn.last_event_id and (pending or event.kind in (*NEEDS_SOMEONE, *GOES_ON)):
                 turn = await client.turn(turn.id)
                 pending = interrupts.pending(turn)
     yield ag.RunFinishedInterruptOutcome(interrupts=pending)

@@ -9,9 +9,19 @@ from typing import Annotated
 from fastapi import APIRouter, Body, Header, HTTPException, Request, Response
 
 from perdure.client import Client
-from perdure.errors import InvalidRequest, PerdureError
+from perdure.errors import InvalidRequest, PerdureError, Unavailable
 from perdure.server.chat import narration
-from perdure.server.chat.wire import ChatRequest, Completion, Models, chunk, completion, finish_reason, usage
+from perdure.server.chat.wire import (
+    MODEL,
+    ChatRequest,
+    Completion,
+    Model,
+    Models,
+    chunk,
+    completion,
+    finish_reason,
+    usage,
+)
 from perdure.server.holding import STREAMS, EventStream, hold
 from perdure.server.parameters import Perdure
 from perdure.server.problems import status_of
@@ -22,9 +32,9 @@ router = APIRouter(prefix="/v1", tags=["protocols"])
 
 
 @router.get("/models")
-async def list_models() -> Models:
-    """One model, `perdure`: the agent."""
-    return Models()
+async def list_models(client: Perdure) -> Models:
+    """`perdure`, which is the default agent, and each named one."""
+    return Models(data=[Model(), *(Model(id=name) for name in await _agents(client))])
 
 
 @router.post("/chat/completions", response_model=Completion, responses=STREAMS)
@@ -40,11 +50,13 @@ async def complete_chat(
     messages = await asyncio.to_thread(body.transcript)
     if not messages or messages[-1].role != "user":
         raise InvalidRequest("messages: the last one must be the user's.")
+    agent = body.model if body.model != MODEL and body.model in await _agents(client, body.model) else None
     turn = await client.start(
         messages[-1].content,
         attachments=messages[-1].attachments or (),
         history=messages[:-1],
-        system_prompt=body.system_prompt(),
+        agent=agent,
+        system_prompt=None if agent else body.system_prompt(),
         turn_id=f"chat-{digest(idempotency_key)}" if idempotency_key else None,
         conversation_key=x_conversation_key or None,
         source="openai",
@@ -62,6 +74,14 @@ async def complete_chat(
         raise HTTPException(502, failure, headers)
     response.headers.update(headers)
     return completion(turn, text)
+
+
+async def _agents(client: Client, wanted: str | None = None) -> list[str]:
+    """With no worker up, a name that may be an agent's must not fall to the default agent and all its tools."""
+    offers = await client.offers()
+    if offers is None and wanted:
+        raise Unavailable(f"No worker is up to say whether {wanted[:100]!r} is an agent. Try again shortly.")
+    return list(offers.agents if offers else client.settings.agents)
 
 
 async def _chunks(client: Client, turn: Turn, with_usage: bool) -> AsyncGenerator[str]:

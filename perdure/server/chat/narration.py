@@ -29,6 +29,11 @@ async def paragraphs(client: Client, turn_id: str) -> AsyncGenerator[str]:
                 case "approval_requested":
                     command = f"perdure turns approve {turn_id} {value['id']}"
                     text = f"[Waiting for the approval of `{value['tool']}`. To give it: `{command}`]"
+                case "question_asked":
+                    text = f"[{value['prompt']} To answer: `perdure turns answer {turn_id} {value['key']} VALUE`]"
+                case "final_response" if (await client.turn(turn_id)).output is not None:
+                    unsent.clear()
+                    text = str(value["text"])
                 case "paused":
                     text = f"[Paused ({value['reason']}). To go on: `perdure turns resume {turn_id}`]"
                 case "RUN_FINISHED":

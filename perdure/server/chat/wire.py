@@ -106,6 +106,8 @@ class StreamOptions(BaseModel):
 
 class ChatRequest(BaseModel):
     messages: Annotated[list[ChatMessage], Field(max_length=10_000)]
+    model: str | None = None
+    """The name of an agent. Any other name is the default agent."""
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: Literal[1] | None = None

@@ -32,6 +32,9 @@ def upgrade() -> None:
         op.add_column("turns", sa.Column(name, Text))
     op.add_column("turns", sa.Column("usage", Text, nullable=False, server_default="{}"))
     op.add_column("conversations", sa.Column("project_prompt", Text))
+    for table, name in (("conversations", "agent"), ("turns", "agent"), ("receipts", "wait"), ("workers", "catalogue")):
+        op.add_column(table, sa.Column(name, Text))
+    op.add_column("turns", sa.Column("is_typed", Boolean))
     op.add_column("requests", sa.Column("taken_over", Text))
     op.execute(
         "UPDATE turns SET usage = '{' || " + " || ',' || ".join(f"""'"{n}": ' || {n}""" for n in _USAGE) + " || '}'"

@@ -1,0 +1,135 @@
+"""Tools that a turn's plan declares: a typed answer, a choice of agents to delegate to, and a front end's own."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import JsonValue, TypeAdapter, ValidationError
+from pydantic_core import from_json
+
+from perdure.errors import explain
+from perdure.text import clean, cut
+from perdure.tools.arguments import mend
+from perdure.tools.base import Tool, ToolContext, Wait, describe
+from perdure.tools.workflow_tools import LONGEST_TASK
+from perdure.types.agents import FINAL_ANSWER, AgentSpec
+from perdure.types.messages import ToolResult, ToolSpec
+from perdure.types.schemas import violation
+
+_FENCED = re.compile(r"\s*```\w*\n(.*)```\s*", re.DOTALL)
+
+
+@dataclass(kw_only=True, eq=False)
+class Declared(Tool):
+    """Known by its schema alone. A call waits for whoever declared it to give the result."""
+
+    read_only: bool = True
+
+    def check(self, arguments: str) -> str | None:
+        problem = violation(self.spec.parameters, json.loads(self.completed(arguments)))
+        return problem and f"Wrong arguments: {problem}."
+
+    def completed(self, arguments: str) -> str:
+        is_wrong = violation(self.spec.parameters, json.loads(arguments))
+        return mend(arguments, self.spec.parameters) if is_wrong else arguments
+
+    @staticmethod
+    def prompt(name: str) -> str:
+        return f"The caller is to run its tool {name}."
+
+    async def _call(self, arguments: str, context: ToolContext) -> ToolResult:
+        raise Wait(self.prompt(self.name), from_user=True)
+
+
+@dataclass(frozen=True)
+class Output:
+    """Checks a typed answer: by the agent's own type where there is one, and otherwise by the schema."""
+
+    schema: dict[str, JsonValue]
+    adapter: TypeAdapter[Any] | None = None
+
+    @property
+    def spec(self) -> ToolSpec:
+        description = "Give your answer by calling this, once the work is done. It ends your turn."
+        if self._is_object:
+            return ToolSpec(name=FINAL_ANSWER, description=description, parameters=self.schema)
+        shared: dict[str, object] = {name: self.schema[name] for name in ("$defs", "definitions") if name in self.schema}
+        value = {name: part for name, part in self.schema.items() if name not in (*shared, "$schema")}
+        parameters: dict[str, object] = {
+            "type": "object",
+            "properties": {"value": value},
+            "required": ["value"],
+            **shared,
+        }
+        return ToolSpec.model_validate({"name": FINAL_ANSWER, "description": description, "parameters": parameters})
+
+    def from_call(self, arguments: str) -> str:
+        """The answer as JSON. Raises ValueError with what the model must mend."""
+        try:
+            return self._valid(self._unwrapped(arguments))
+        except ValueError:
+            return self._valid(self._unwrapped(mend(arguments, self.spec.parameters)))
+
+    def from_text(self, text: str) -> str:
+        """A model that writes the right JSON instead of calling the tool is not asked again."""
+        fenced = _FENCED.fullmatch(text)
+        try:
+            value = from_json(fenced[1] if fenced else text, allow_inf_nan=False)
+        except ValueError:
+            raise ValueError("it is not JSON") from None
+        return self._valid(value)
+
+    @property
+    def _is_object(self) -> bool:
+        """Providers want a plain object at the top of a tool's schema."""
+        return self.schema.get("type") == "object" and not self.schema.keys() & {
+            "anyOf",
+            "oneOf",
+            "allOf",
+            "not",
+            "enum",
+        }
+
+    def _unwrapped(self, arguments: str) -> Any:
+        given = json.loads(arguments)
+        if not self._is_object and "value" not in given:
+            raise ValueError("value: Field required")
+        return given if self._is_object else given["value"]
+
+    def _valid(self, value: Any) -> str:
+        text = clean(json.dumps(value, ensure_ascii=False))
+        try:
+            if self.adapter:
+                self.adapter.validate_json(text)
+        except Exception as error:  # A user's validator may raise anything.
+            raise ValueError(
+                cut(explain(error) if isinstance(error, ValidationError) else describe(error), 2000)
+            ) from None
+        if self.adapter is None:
+            if problem := violation(self.schema, value):
+                raise ValueError(problem)
+            return text
+        return _with_defaults(self.adapter, text)
+
+
+def delegate_among(agents: dict[str, AgentSpec]) -> ToolSpec:
+    listed = "".join(f"\n- {name}" + f": {each.description}" * bool(each.description) for name, each in agents.items())
+    task = {"type": "string", "pattern": r"\S", "maxLength": LONGEST_TASK}
+    parameters = {
+        "type": "object",
+        "properties": {"agent": {"type": "string", "enum": list(agents)}, "task": task},
+        "required": ["task"] if len(agents) == 1 else ["agent", "task"],
+    }
+    description = f"Give a task to another agent, and get its answer. It sees only this text. The agents:{listed}"
+    return ToolSpec.model_validate({"name": "delegate", "description": description, "parameters": parameters})
+
+
+def _with_defaults(adapter: TypeAdapter[Any], text: str) -> str:
+    """As the type writes it, if that reads back the same. A validator may change a value each time that it runs."""
+    value = adapter.validate_json(text)
+    try:
+        written = adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False).decode()
+        return written if adapter.validate_json(written) == value else text
+    except ValueError:
+        return text

@@ -1,0 +1,64 @@
+"""Agents and tools as data, so that a process can plan and check a turn whose code only another has."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, Field, JsonValue
+
+from perdure.types.messages import ToolSpec
+from perdure.types.turns import Budget, Line, Prose, TurnRequest
+
+FINAL_ANSWER = "final_answer"
+"""The tool through which the model gives a typed answer."""
+
+AgentName = Annotated[str, Field(pattern="^[A-Za-z0-9_-]{1,64}$")]
+
+
+class AgentSpec(BaseModel, frozen=True):
+    """What is None comes from the worker's settings."""
+
+    description: Prose = ""
+    """For the agents that may delegate to it."""
+    system_prompt: Prose | None = None
+    model: Line | None = None
+    tools: list[str] = []
+    delegates: list[str] = []
+    output_schema: dict[str, JsonValue] | None = None
+    max_steps: Budget | None = None
+    max_tokens: Budget | None = None
+    max_seconds: Annotated[float, Field(ge=0, le=10**9)] | None = None
+    max_cost: Annotated[float, Field(ge=0, le=10**9)] | None = None
+
+
+class Catalogue(BaseModel, frozen=True):
+    """What a worker has."""
+
+    tools: dict[str, ToolSpec] = {}
+    defaults: list[str] = []
+    """The tools of a turn that names neither an agent nor tools."""
+    agents: dict[str, AgentSpec] = {}
+
+    def tools_for(self, agent: str | None) -> list[str]:
+        return self.agents[agent].tools if agent else self.defaults
+
+    def lacks(self, request: TurnRequest) -> str | None:
+        """Why this worker could not plan the request."""
+        if request.agent and request.agent not in self.agents:
+            return f"agent: there is no agent {request.agent!r}. The agents are: {', '.join(self.agents) or 'none'}."
+        offered = self.tools_for(request.agent)
+        allowed = {*offered, *["ask_user"] * (request.agent is None), *["delegate"] * self._delegates(request.agent)}
+        if unknown := [name for name in request.tools or [] if name not in allowed]:
+            return f"tools: there is no tool {unknown[0][:100]!r}. The tools are: {', '.join(offered) or 'none'}."
+        return None
+
+    def _delegates(self, agent: str | None) -> bool:
+        return bool(agent and self.agents[agent].delegates)
+
+
+class Offers(BaseModel, frozen=True):
+    """What the live workers of a task queue have between them."""
+
+    agents: dict[str, str]
+    """Each one's description, by name."""
+    tools: list[str]
+    models: list[str]
+    """The names in this process's `models`."""
