@@ -69,7 +69,7 @@ def follow_up(tx: Transaction, turn: TurnRow, texts: Sequence[str], *, bounded: 
     }
     request = asked.body.model_copy(update=own)
     route = admission.Route(turn.namespace_id, turn.task_queue)
-    follower = admission.add(tx, route, request, asked.plan, bounded=bounded, follows=turn.id)
+    follower = admission.add(tx, route, request, lambda *_: asked.plan, bounded=bounded, follows=turn.id)
     for at, text in enumerate(texts[1:]):
         post(tx, follower.id, f"late-{at}", text, send=False)  # its workflow gets them as it begins
     turn.followed_by = follower.id
