@@ -54,7 +54,9 @@ class Output:
         description = "Give your answer by calling this, once the work is done. It ends your turn."
         if self._is_object:
             return ToolSpec(name=FINAL_ANSWER, description=description, parameters=self.schema)
-        shared: dict[str, object] = {name: self.schema[name] for name in ("$defs", "definitions") if name in self.schema}
+        shared: dict[str, object] = {
+            name: self.schema[name] for name in ("$defs", "definitions") if name in self.schema
+        }
         value = {name: part for name, part in self.schema.items() if name not in (*shared, "$schema")}
         parameters: dict[str, object] = {
             "type": "object",

@@ -48,3 +48,10 @@ def slow_write(context: perdure.ToolContext) -> str:
 def slow_read(context: perdure.ToolContext) -> str:
     """Block until the file `go` exists."""
     return hold(context)
+
+
+@perdure.tool
+def start_and_wait(context: perdure.ToolContext) -> str:
+    """Wait for the answer `done`."""
+    mark(context)
+    raise perdure.Wait(key="done")

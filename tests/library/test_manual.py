@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -13,11 +14,11 @@ import pytest
 from perdure import Settings
 from perdure.tools import Toolbox
 from tests.project import OFFLINE, PIP, ROOT
-from tests.scripted_model import call, say
+from tests.scripted_model import answer, call, say
 
 BLOCKS = {
     f"{page.stem.lower()}_{number}": code
-    for page in (ROOT / "README.md", ROOT / "docs/library.md")
+    for page in (ROOT / "README.md", ROOT / "docs/library.md", ROOT / "docs/testing.md")
     for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL), 1)
 }
 
@@ -33,6 +34,11 @@ def double(number: int) -> int:
 async def main(client: perdure.Client) -> str:
     double("two")
     return (await client.start("Go.")).answer
+
+
+async def typed(client: perdure.Client, context: perdure.ToolContext[int]) -> str:
+    await client.run(perdure.Agent("plain"), "Go.") + context.deps
+    return await client.run(perdure.Agent("counter", output=int), "Go.")
 """
 
 
@@ -40,18 +46,23 @@ async def main(client: perdure.Client) -> str:
 async def test_a_python_block_runs(name, project, model):
     code, script = BLOCKS[name], project.folder / f"{name}.py"
     script.write_text(code)
-    model.respond = lambda request: say("Done.")
+    model.respond = lambda request: (
+        answer(refund=True, reply="Done.") if b"final_answer" in request.raw else say("Done.")
+    )
+    command = ["-m", "pytest", "-o", "asyncio_mode=auto", script] if "def test_" in code else [script]
     only_connects = "Client()" in code
 
     async with project.client() if only_connects else nullcontext():
         where = {"cwd": project.folder, "env": project.environment(), "stdin": subprocess.DEVNULL}
         done = await asyncio.to_thread(
-            subprocess.run, [sys.executable, script], capture_output=True, text=True, timeout=120, **where
+            subprocess.run, [sys.executable, *command], capture_output=True, text=True, timeout=120, **where
         )
 
     assert done.returncode == 0, done.stderr
     if "asyncio.run" in code:
         assert "Done." in done.stdout
+    elif "def test_" in code:
+        assert "1 passed" in done.stdout
     else:
         assert Toolbox(project.settings(tools=[str(script)])).names()
 
@@ -73,13 +84,29 @@ def test_the_readmes_tool_is_called_and_its_killed_turn_goes_on(project, model):
     assert [each.messages[-1]["content"] for each in model.requests[1::2]] == ["There are 12 of kettle.", "42\n"]
 
 
-def test_a_users_scripts_pass_strict_mypy_against_the_wheel_which_also_finds_their_mistakes(wheel, tmp_path):
+@pytest.fixture
+def python(wheel, tmp_path):
+    """That of an environment in which the wheel is installed."""
     venv.create(tmp_path / "venv", symlinks=True)
     (site,) = tmp_path.glob("venv/lib/*/site-packages")
     subprocess.run([*PIP, "install", *OFFLINE, "--no-compile", "--target", site, wheel], check=True)
     # This lends the dependencies, but not the checkout: the `.pth` files in a lent folder are not read.
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    scripts = {path.stem: path.read_text() for path in (ROOT / "examples").glob("*.py")}
+    return tmp_path / "venv/bin/python"
+
+
+def test_the_support_example_passes_its_tests_and_runs_from_the_wheel(python, tmp_path, project, model):
+    shutil.copytree(ROOT / "examples/support", tmp_path / "support")
+    where = {"cwd": tmp_path / "support", "env": project.environment(), "capture_output": True, "text": True}
+    assert "5 passed" in (done := subprocess.run([python, "-m", "pytest"], **where)).stdout, done.stdout
+    model.script(call("ask_user", question="Which order?"), answer(outcome="declined", reply="Sorry."))
+    assert "Sorry." in subprocess.run([python, "support.py"], input="A-17\n", **where).stdout
+
+
+def test_a_users_scripts_pass_strict_mypy_against_the_wheel_which_also_finds_their_mistakes(python, tmp_path):
+    scripts = {
+        path.stem: path.read_text() for path in (*ROOT.glob("examples/*.py"), *ROOT.glob("examples/support/*.py"))
+    }
     scripts |= {"library_1": BLOCKS["library_1"], "mistakes": MISTAKES}
     for name, code in scripts.items():
         (tmp_path / f"{name}.py").write_text(code)
@@ -88,13 +115,16 @@ def test_a_users_scripts_pass_strict_mypy_against_the_wheel_which_also_finds_the
     done = subprocess.run([*mypy, *(f"{name}.py" for name in scripts)], cwd=tmp_path, capture_output=True, text=True)
 
     errors = re.findall(r"^(\S+): error: .*\[(.*)\]$", done.stdout, re.MULTILINE)
-    assert errors == [("mistakes.py:10", "arg-type"), ("mistakes.py:11", "return-value")], done.stdout + done.stderr
+    expected = {10: "arg-type", 11: "return-value", 15: "operator", 16: "arg-type"}
+    assert errors == [(f"mistakes.py:{line}", code) for line, code in expected.items()], done.stdout + done.stderr
 
 
 def test_the_table_of_settings_is_what_the_code_has():
     def row(name, field):
         default = None if field.default_factory or name == "system_prompt" else field.default
-        shown = "" if default in (None, [], {}) else f"`{str(default).lower() if default is False else default}`"
+        shown = (
+            "" if default in (None, [], {}) else f"`{str(default).lower() if isinstance(default, bool) else default}`"
+        )
         return f"| `{field.alias or name}` | {shown} | {field.description} |"
 
     table = (ROOT / "docs/settings.md").read_text().partition("## Every setting")[2].split("\n")
