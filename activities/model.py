@@ -1,5 +1,6 @@
 """`call_model`: one attempt at a step's model call, streamed to the log and stored before Temporal hears of it."""
 
+from functools import partial
 
 from temporalio import activity
 
@@ -37,17 +38,8 @@ class ModelCalls:
                 return opened
             attempt, context, new = opened
             tools = {name: await tooling.usable(services, plan, name) for name in plan.tools}
-            offered = (tool.spec if tool else plan.specs.get(name) for name, tool in tools.items())
-            pinned = [
-                plan.specs.get(each.name, each) if tooling.is_as_pinned(plan, each) else each
-                for each in offered
-                if each
-            ]
-            specs = specs_for(call.asked, [*pinned, *([output.spec] if output else [])])
-
-            async def load(hash: str) -> bytes | None:
-                return await services.store.persist(attachments.get, plan.tree, hash)
-
+            specs = specs_for(call.asked, [*tooling.specs(plan, tools), *([output.spec] if output else [])])
+            load = partial(self._attachment, plan)
             request = provider.Ask(
                 call.asked, plan.system_prompt, [*context.messages, *new], specs, plan.cache_scope, load
             )
@@ -69,6 +61,9 @@ class ModelCalls:
             else:
                 self._contexts.pop(plan.conversation_id, None)
             return result
+
+    async def _attachment(self, plan: Plan, hash: str) -> bytes | None:
+        return await self.services.store.read(attachments.get, plan.tree, hash)
 
     async def _stream(
         self, call: ModelCall, attempt: asks.Attempt, request: provider.Ask

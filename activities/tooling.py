@@ -32,6 +32,13 @@ async def usable(services: Services, plan: Plan, name: str) -> Tool | None:
     return None if any(is_as_pinned(plan, each.tools.get(name)) for each in await _others(services)) else tool
 
 
+def specs(plan: Plan, tools: dict[str, Tool | None]) -> list[ToolSpec]:
+    """As they were pinned, so that requests only grow, unless every worker now has other parameters."""
+    newer = {name: tool.spec for name, tool in tools.items() if tool and not is_as_pinned(plan, tool.spec)}
+    known = {name: tool.spec for name, tool in tools.items() if tool} | plan.specs | newer
+    return [known[name] for name in tools if name in known]
+
+
 async def leave_tool(services: Services, name: str) -> Exception:
     """What to raise for a call whose tool is not usable here."""
     return _leave(f"the tool {name!r}", any(name in each.tools for each in await _others(services)))

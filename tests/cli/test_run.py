@@ -159,3 +159,13 @@ async def test_files_are_attached_and_the_cost_is_shown_and_bounded(project, mod
     assert "Export it as JPEG" in refused.stderr
     assert b"data:image/png;base64," in model.requests[0].raw
     assert "limit of $0.2" in done.stderr and "$0.2500" in done.stderr
+
+
+async def test_a_question_is_shown_and_answered_from_the_command_line(project, model, perdure, turn_id):
+    model.script(call("ask_user", question="Which one?"), say("Fine."))
+    async with project.client(agents={"asker": {"tools": ["ask_user"]}}) as client:
+        done = await perdure("run", "--agent", "asker", "--turn-id", turn_id, "Go.", code=3)
+        assert "Which one?" in done.stderr and "turns answer" in done.stderr
+        await perdure("turns", "answer", turn_id, "The red one.")
+        assert (await client.result(turn_id)).answer == "Fine."
+    assert model.requests[1].messages[-1]["content"] == "The red one."
