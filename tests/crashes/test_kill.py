@@ -6,6 +6,7 @@ import threading
 
 from tests.project import eventually, first, is_gone, kinds_of, messages_of, results_of, settled
 from tests.scripted_model import call, calls, say
+from tests.turns.test_delegation import team
 
 BUILD = "echo $$ >> ledger; echo started; until [ -e go ]; do sleep 0.05; done; echo finished"
 
@@ -117,3 +118,25 @@ async def test_a_frozen_workers_call_may_still_be_running_and_its_late_result_is
     done = await client.result(turn.id)
     assert [(late.tool, late.content) for late in done.late_results] == [("slow_write", "held")]
     assert "has now finished" in model.requests[2].messages[-1]["content"] and len(ledger()) == 1
+
+
+async def test_each_kind_of_wait_survives_a_kill_inside_a_child(client, project, model, ledger):
+    waits = {"tool": call("start_and_wait"), "sleep": call("sleep", seconds=5), "approval": call("list_files")}
+    team(
+        model,
+        lambda request: waits[request.messages[0]["content"]] if len(request.messages) == 1 else say("Over."),
+        waits,
+    )
+    worker = project.worker(approvals={"list_files": "ask"})
+    turn = await client.start("Go.")
+
+    async def all_wait():
+        found = await client.turn(turn.id)
+        return found.questions and len(model.requests) == 4 and found.approvals
+
+    [approval] = await eventually(all_wait)
+    worker.kill()
+    await client.answer(turn.id, "done", "Yes.")
+    await client.approve(turn.id, approval.id)
+    project.worker()
+    assert await results_of(client, await client.result(turn.id)) == ["Over."] * 3 and len(ledger()) == 1

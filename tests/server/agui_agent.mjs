@@ -8,9 +8,10 @@ let agent, warnings;
 console.warn = (...words) => warnings.push(words.join(" "));
 
 for await (const line of createInterface({ input: process.stdin })) {
-  const { open, say, at, ...parameters } = JSON.parse(line);
-  if (open) agent = new HttpAgent({ url: `${url}/ag-ui`, headers, ...open });
+  const { open, agent: name, say, result, at, ...parameters } = JSON.parse(line);
+  if (open) agent = new HttpAgent({ url: `${url}/ag-ui${name ? `?agent=${name}` : ""}`, headers, ...open });
   if (say) agent.addMessage({ id: crypto.randomUUID(), role: "user", content: say });
+  if (result) agent.addMessage({ id: crypto.randomUUID(), role: "tool", ...result });
   const events = [];
   let error, acted;
   warnings = [];

@@ -30,6 +30,7 @@ def script(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def asking(project):
     project.values |= {"approval": "ask", "approvals": {"write_file": "operator"}}
+    project.values["agents"] = {"painter": {"tools": ["ask_user"]}}
 
 
 @pytest.fixture
@@ -166,3 +167,26 @@ async def test_a_run_needs_something_new_and_only_its_own_threads_interrupts(htt
     assert "nothing is new" in detail(await http.post("/ag-ui", json=other | {"messages": []}), 422)
     assert "threadId" in detail(await http.post("/ag-ui", json=body | {"threadId": "a/b"}), 422)
     assert [turn["status"] for turn in (await http.get("/v1/turns")).json()["items"]] == ["waiting"]
+
+
+async def test_a_front_end_runs_its_own_tool_and_answers_a_question(run, project, model):
+    tools = [{"name": "pick_colour", "description": "Show a picker.", "parameters": {"type": "object"}}]
+    model.script(call("pick_colour", hint="warm"), call("ask_user", question="Matt or gloss?"), say("Red gloss."))
+
+    done = await run(open={"threadId": "t"}, agent="painter", say="Paint it.", tools=tools)
+    [asked] = done.messages[-1]["toolCalls"]
+    assert done.events[-1]["outcome"] == {"type": "success", "pendingToolCallIds": [asked["id"]]}
+    assert done.events[0]["protocolVersion"] == "1.0"
+
+    done = await run(result={"toolCallId": asked["id"], "content": "red"}, tools=tools)
+    assert [(each["reason"], each["message"]) for each in done.interrupts] == [("input_required", "Matt or gloss?")]
+    done = await run(resume=[{"interruptId": done.interrupts[0]["id"], "status": "resolved", "payload": "gloss"}])
+    assert [content for role, content in done.said if role == "tool"] == ["red", "gloss"]
+    assert done.said[-1] == ("assistant", "Red gloss.") and model.requests[1].messages[-1]["content"] == "red"
+
+
+async def test_a_front_end_tool_that_is_never_run_does_not_block_the_thread(run, model):
+    tools = [{"name": "confetti", "description": "Celebrate."}]
+    model.script(call("confetti"), say("Well."), say("Next."))
+    await run(open={"threadId": "t"}, say="Party.", tools=tools)
+    assert (await run(say="Never mind.", tools=tools)).said[-1] == ("assistant", "Next.")

@@ -83,3 +83,18 @@ async def test_a_child_outlives_its_parents_run(client, project, model):
     assert await is_a_later_run(project, turn)
     assert (await settled(client, await client.approve(turn.id, turn.approvals[0].id))).answer == "All done."
     assert await results_of(client, turn) == ["Helped."]
+
+
+async def test_a_question_and_a_sleep_are_carried_to_the_next_run(client, project, model):
+    model.script(call("ask_user", question="Which?"), call("sleep", seconds=1), say("Done."))
+    turn = await finish(client, tools=["ask_user", "sleep"])
+    workflow = await project.workflow(turn.id)
+    asked_in = (await workflow.describe()).run_id
+
+    async def has_moved():
+        await workflow.signal("wake")
+        return (await workflow.describe()).run_id != asked_in
+
+    await eventually(has_moved)
+    await workflow.signal("answer", {"value": "That one."})
+    assert await results_of(client, await client.result(turn.id)) == ["That one.", "Slept for 1 s."]
