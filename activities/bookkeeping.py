@@ -33,7 +33,7 @@ class Bookkeeping:
         async with attempting(self.services) as turn_id:
             if not is_id(turn_id):
                 raise InvalidRequest("A turn's workflow id must be at most 200 characters, with no '/'.")
-            services, prompt = self.services, None
+            services, prompt = await self.services.for_origin(order.input.origin), None
             while isinstance(beginning := await services.store.write(_begin, services, turn_id, order, prompt), Plan):
                 prompt = await asyncio.to_thread(default_prompt, services.settings, Path(beginning.workspace))
             logs.bind(conversation_id=beginning.conversation_id)
@@ -53,8 +53,9 @@ class Bookkeeping:
     async def open_wait(self, order: ToolOrder) -> CallResult | OpenWait:
         """Start a call of `sleep` or `delegate`."""
         async with attempting(self.services) as turn_id:
-            services = self.services
-            return await services.store.write(_open_wait, services, turn_id, await services.plan(order.plan), order)
+            plan = await self.services.plan(order.plan)
+            services = await self.services.for_origin(plan.origin)
+            return await services.store.write(_open_wait, services, turn_id, plan, order)
 
     @activity.defn(name="perdure.receive")
     async def receive(self, steer: Steer) -> Steering | None:

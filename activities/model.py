@@ -29,8 +29,8 @@ class ModelCalls:
     @activity.defn
     async def call_model(self, call: ModelCall) -> ModelResult:
         async with attempting(self.services) as turn_id:
-            services = self.services
-            plan = await services.plan(call.plan)
+            plan = await self.services.plan(call.plan)
+            services = await self.services.for_turn(plan)
             output = await tooling.output(services, plan)
             known = self._contexts.get(plan.conversation_id, contexts.Context())
             opened = await services.store.persist(contexts.open_attempt, turn_id, call, known)
@@ -43,7 +43,7 @@ class ModelCalls:
             request = provider.Ask(
                 call.asked, plan.system_prompt, [*context.messages, *new], specs, plan.cache_scope, load
             )
-            reply, frames = await self._stream(call, attempt, request)
+            reply, frames = await self._stream(services, call, attempt, request)
             calls = await Reviewer(services, plan, turn_id).review_all(reply, attempt.message_id, tools, output)
             message = reply.message.model_copy(
                 update={"tool_calls": (reply.message.tool_calls or [])[: len(calls)] or None}
@@ -66,18 +66,16 @@ class ModelCalls:
         return await self.services.store.read(attachments.get, plan.tree, hash)
 
     async def _stream(
-        self, call: ModelCall, attempt: asks.Attempt, request: provider.Ask
+        self, services: Services, call: ModelCall, attempt: asks.Attempt, request: provider.Ask
     ) -> tuple[provider.Reply, list[Event]]:
         """The reply, and those of its frames that are not yet in the log."""
-        writer = self.services.store.writer
+        writer = services.store.writer
         stream, frames = Stream(attempt.turn_id, attempt.message_id), Frames(attempt.message_id)
 
         def on_delta(delta: provider.Delta) -> None:
             writer.put(stream, frames.text(delta.text) if delta.kind == "text" else frames.reasoning(delta.text))
 
-        reply = await asking.ask(
-            self.services, call, attempt, request, on_delta, lambda event: writer.put(stream, [event])
-        )
+        reply = await asking.ask(services, call, attempt, request, on_delta, lambda event: writer.put(stream, [event]))
         events = await writer.take(stream)
         if reply.message.reasoning_content and not frames.thoughts:
             events += frames.reasoning(reply.message.reasoning_content)

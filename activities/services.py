@@ -1,7 +1,9 @@
 """What a worker brings to every activity: its credentials, its code, its connections and its caches."""
 
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Protocol
 
 from cachetools import LRUCache
 
@@ -16,6 +18,14 @@ from perdure.types.payloads import Plan
 PLANS = 1024
 
 
+class Outfitter(Protocol):
+    """Opens what a turn needs beyond the worker's own."""
+
+    async def services(self, own: "Services", origin: str) -> "Services": ...
+
+    async def bubblewrap(self, setting: Path | None) -> Path: ...
+
+
 @dataclass(frozen=True)
 class Services:
     settings: Settings
@@ -23,6 +33,7 @@ class Services:
     toolbox: Toolbox
     models: Models
     planner: Planner
+    outfitter: Outfitter
     route: Route
     searchable: bool
     deps: object
@@ -34,3 +45,17 @@ class Services:
             plan = self._plans[hash] = Plan.model_validate_json(await self.store.read(blobs.get, hash))
         logs.bind(conversation_id=plan.conversation_id)
         return plan
+
+    async def for_origin(self, origin: str | None) -> "Services":
+        return await self.outfitter.services(self, origin) if origin else self
+
+    async def for_turn(self, plan: Plan) -> "Services":
+        """With the settings of the turn's terminal, if it had one, and the sandbox and rules that it pinned."""
+        services = await self.for_origin(plan.origin)
+        settings = services.settings
+        pinned: dict[str, object] = {"deny": [*dict.fromkeys([*plan.deny, *settings.deny])]} if plan.deny else {}
+        if plan.sandbox:
+            pinned |= {"approval": "sandbox", "bwrap_binary": await self.outfitter.bubblewrap(settings.bwrap_binary)}
+        elif settings.approval == "sandbox":
+            pinned["approval"] = "ask"
+        return replace(services, settings=settings.model_copy(update=pinned)) if pinned else services

@@ -63,7 +63,7 @@ class Summaries:
         so_far = f"<summary_so_far>\n{summary}\n</summary_so_far>\n\n" if summary else ""
         prompt = Message(role="user", content=f"{so_far}<record>\n{piece}\n</record>\n\nSummarise all of the above.")
         request = provider.Ask(call.asked, INSTRUCTIONS, [prompt], [], plan.cache_scope)
-        return await asking.ask(self.services, call, attempt, request, if_rejected="compaction")
+        return await asking.ask(await self.services.for_turn(plan), call, attempt, request, if_rejected="compaction")
 
 
 def _look_up(tx: Transaction, plan: Plan, draft: Draft) -> tuple[Message | None, str]:

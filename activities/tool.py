@@ -59,7 +59,7 @@ class ToolCalls:
 
     async def _check_and_call(self, turn_id: str, plan: Plan, order: ToolOrder) -> Outcome | Call:
         """A call is looked at again if its tool or its arguments are not those that were reviewed."""
-        services, store, call = self.services, self.services.store, order.call
+        services, store, call = await self.services.for_turn(plan), self.services.store, order.call
         tool = await tooling.usable(services, plan, call.tool)
         if tool and call.kind != "unreviewed" and not order.edited and tooling.is_as_pinned(plan, tool.spec):
             return await self._call(turn_id, plan, call, tool)
@@ -84,7 +84,7 @@ class ToolCalls:
         return await self._call(turn_id, plan, short, tool, arguments=json.loads(reviewed.arguments))
 
     async def _call(self, turn_id: str, plan: Plan, call: Call, tool: Tool, **shown: JsonValue) -> Outcome:
-        services = self.services
+        services = await self.services.for_turn(plan)
         claim = (turn_id, call, services.worker_id, secrets.token_hex(8), _recovery(tool))
         while (permit := await services.store.persist(receipts.start, *claim, shown)) is None:
             if activity.is_worker_shutdown():
@@ -94,7 +94,7 @@ class ToolCalls:
             return permit
         progress = ToolOutput(services.store.writer, turn_id, call.key, services.settings.secrets)
         try:
-            result = await self._supervise(tool, turn_id, plan, call, permit, progress)
+            result = await self._supervise(tool, services, turn_id, plan, call, permit, progress)
         except Wait as wait:
             opened = _opened(wait, call, services.settings.secrets)
             return await services.store.persist(receipts.wait, turn_id, opened, await progress.close())
@@ -105,11 +105,18 @@ class ToolCalls:
         return await services.store.persist(receipts.finish, turn_id, call, result, events)
 
     async def _supervise(
-        self, tool: Tool, turn_id: str, plan: Plan, call: Call, permit: receipts.Permit, progress: ToolOutput
+        self,
+        tool: Tool,
+        services: Services,
+        turn_id: str,
+        plan: Plan,
+        call: Call,
+        permit: receipts.Permit,
+        progress: ToolOutput,
     ) -> ToolResult:
         """Run the tool until it returns, the turn ends, or this worker has to leave it."""
         context = tooling.context(
-            *(self.services, plan, turn_id, call.key),
+            *(services, plan, turn_id, call.key),
             progress=progress,
             resumed=permit.resumed,
             seen=_Seen(self.services.store, f"/{turn_id}" if plan.ephemeral else plan.conversation_id),

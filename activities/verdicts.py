@@ -4,10 +4,10 @@ import inspect
 import json
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, cast, get_args
+from typing import cast, get_args
 
 from perdure import provider
-from perdure.activities import tooling
+from perdure.activities import permission, tooling
 from perdure.activities.services import Services
 from perdure.text import clean, cut, redact
 from perdure.tools import Tool
@@ -54,8 +54,11 @@ class Reviewer:
         if problem := tool.check(call.arguments):
             return _refused(call, problem)
         call = call.model_copy(update={"arguments": tool.completed(call.arguments)})
+        ruled = permission.ruling(tool, call.arguments, self.plan, self.services.settings)
+        if ruled.denied_by:
+            return _refused(call, f"Denied by the user's rule {ruled.denied_by}. Do not reach its end another way.")
         try:
-            approval = await self._approval(call, tool)
+            approval = permission.approval(await self._approval(call, tool), ruled, tool, call.arguments, self.plan)
         except Exception as error:
             why = redact(clean(describe(error)), self.services.settings.secrets)
             return _refused(call, f"The call did not run: the rule for its approval failed with {why}")
@@ -63,16 +66,15 @@ class Reviewer:
         timeout = approval and (tool.approval_timeout or self.services.settings.approval_timeout)
         return call.model_copy(update={"kind": kind, "approval": approval, "approval_timeout": timeout})
 
-    async def _approval(self, call: Call, tool: Tool) -> Literal["ask", "operator"] | None:
-        by_mode: Approval = "ask" if self.plan.approval == "ask" and not tool.read_only else "auto"
-        rule = self.services.settings.approvals.get(tool.name) or tool.approval or by_mode
+    async def _approval(self, call: Call, tool: Tool) -> Approval:
+        rule = self.services.settings.approvals.get(tool.name) or tool.approval or permission.by_mode(tool, self.plan)
         if callable(rule):
             context = tooling.context(self.services, self.plan, self.turn_id, call.key)
             given: object = await in_thread(partial(rule, tool.validated(call.arguments), context))
             if (given := await given if inspect.isawaitable(given) else given) not in get_args(Approval):
                 raise ValueError(f"it gave {given!r}, and not 'auto', 'ask' or 'operator'")
             rule = cast(Approval, given)
-        return None if rule == "auto" or (rule == "ask" and self.plan.approval == "waived") else rule
+        return rule
 
 
 def fits(tool: Tool, arguments: str) -> bool:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     )
     from perdure.settings import Settings
     from perdure.tools import Agent, Tool, ToolContext, ToolError, TransientError, Wait, tool
+    from perdure.types.changes import Change
     from perdure.types.conversations import Conversation
     from perdure.types.events import Event
     from perdure.types.messages import Message
@@ -40,6 +41,7 @@ _MODULES = [
     "settings",
     "attachments",
     "types.turns",
+    "types.changes",
     "types.conversations",
     "types.events",
     "tools",
@@ -51,6 +53,7 @@ __all__ = [
     "Agent",
     "Approval",
     "Attachment",
+    "Change",
     "Client",
     "Conflict",
     "Conversation",

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import secrets
+import time
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, closing, contextmanager, suppress
 from pathlib import Path
@@ -20,20 +21,25 @@ from perdure.store import (
     Store,
     admission,
     answers,
+    changes,
     conversations,
     deletion,
+    deliveries,
     ending,
     queue,
     requests,
     steering,
+    sweep,
     turns,
+    watching,
     workers,
 )
 from perdure.store.admission import Planner, Route
 from perdure.store.transaction import Transaction
-from perdure.tools import Tool
+from perdure.tools import Tool, sandbox
 from perdure.tools.agent import Agent, Output
 from perdure.types.agents import Offers
+from perdure.types.changes import Change
 from perdure.types.conversations import Conversation, ConversationSummary
 from perdure.types.events import NEEDS_SOMEONE, Event
 from perdure.types.messages import AttachmentRef, Message, ToolSpec, unpaired
@@ -54,6 +60,7 @@ from perdure.types.turns import (
     TurnRequest,
     new_id,
 )
+from perdure.worker import background, origins
 from perdure.worker.embedded import Parts
 
 logger = logging.getLogger(__name__)
@@ -67,7 +74,8 @@ class Client:
     """Starts, follows and operates turns. Use it as `async with Client() as client`.
 
     With `worker=True`, `tools` or `agents`, this process also runs turns, and leaving the block drains it. Otherwise
-    they run wherever a `perdure serve` or `perdure worker` with the same settings does.
+    they run wherever a `perdure serve` or `perdure worker` with the same settings does. With `terminal=True`, as for
+    the command line, its turns keep this process's folder, settings and environment at any worker with its home.
     """
 
     def __init__(
@@ -78,11 +86,14 @@ class Client:
         tools: Sequence[Tool] = (),
         agents: Sequence[Agent[Any]] = (),
         deps: object = None,
+        terminal: bool = False,
     ) -> None:
         self.settings = settings or Settings.load()
         self.picked_up: list[str] = []
         """The turns that this process's worker found under way when it started."""
         self._hosts_worker = worker or bool(tools or agents)
+        self._is_terminal = terminal
+        self._origin: str | None = None
         self._code = (tools, agents, deps)
         self._planner: Planner = _leave_to_a_worker
         self._stack = AsyncExitStack()
@@ -128,7 +139,7 @@ class Client:
         system_prompt: str | None = None,
         tools: Sequence[str] | None = None,
         workspace: str | None = None,
-        approval: Literal["ask", "auto"] | None = None,
+        approval: Literal["ask", "auto", "sandbox"] | None = None,
         max_steps: int | None = None,
         max_tokens: int | None = None,
         max_seconds: float | None = None,
@@ -141,6 +152,7 @@ class Client:
         }
         given["agent"] = agent.name if isinstance(agent, Agent) else agent
         given["attachments"] = await asyncio.to_thread(_prepared, attachments) if attachments else []
+        given["origin"] = self._save_origin()
         with _checking():
             request = TurnRequest.model_validate(given)
         if problem := unpaired(history):
@@ -189,6 +201,13 @@ class Client:
         async with aclosing(self._store.feed.follow(turn_id, after)) as events:
             async for event in events:
                 yield event
+
+    def changes(self, *, after: str | None = None) -> AsyncGenerator[Change]:
+        """Each time that any turn waits, pauses or ends: from the oldest that is kept, after an id, or after "now".
+
+        It never ends.
+        """
+        return watching.follow(self._store, None if after == "now" else changes.position_of(str(after or 0)))
 
     async def turns(
         self,
@@ -260,6 +279,7 @@ class Client:
             checked = TurnRequest.model_validate({"message": "-", **changes}).model_dump(include=set(changes))
         if (await self.turn(turn_id)).status != "paused":
             route = await self._route()
+            await self._lend_keys(turn_id)
             return await self.turn(
                 (await self._store.write(admission.retry, route, turn_id, checked, self._planner)).id
             )
@@ -317,7 +337,7 @@ class Client:
 
     async def compact(self, conversation_id: str, *, into: str | None = None) -> Turn:
         """Start a turn that summarises the older messages. With `into`, the conversation ends and goes on there."""
-        order = (await self._route(), conversation_id, _id("into", into), self._planner)
+        order = (await self._route(), conversation_id, _id("into", into), self._planner, self._save_origin())
         return await self.turn((await self._store.write(admission.compact, *order)).id)
 
     async def delete_conversation(self, conversation_id: str) -> None:
@@ -327,6 +347,7 @@ class Client:
         for turn_id in traces.turn_ids:
             await self._cluster.delete_histories(turn_id)
         await asyncio.to_thread(toolkit.forget, self.settings, traces.call_keys)
+        await asyncio.to_thread(sandbox.forget, self.settings, conversation_id)
         await self._store.write(deletion.delete_conversation, conversation_id)
         await self._store.database.run(self._store.database.scrub, writes=True)
 
@@ -348,13 +369,32 @@ class Client:
         """Raise `Unavailable` unless both Temporal and the store answer."""
         await asyncio.gather(self._cluster.check(), self._store.write(queue.count, "running"))
 
+    async def ensure_worker(self, *, model: str | None = None) -> bool:
+        """Start the home's background worker, unless a service takes the turns. Gives whether it is that worker."""
+        if is_needed := not await self._store.read(workers.any_lasts):
+            await background.start(self.settings, model)
+        return is_needed
+
+    async def has_work(self) -> bool:
+        """Whether a turn of this task queue is unfinished, or a change of the last hour is undelivered."""
+        is_idle = await self._store.read(sweep.is_idle, await self._route())
+        return not is_idle or await self._store.read(deliveries.youngest) > time.time() - 3600
+
+    def _save_origin(self) -> str | None:
+        self._origin = origins.save(self.settings) if self._is_terminal else None
+        return self._origin
+
+    async def _lend_keys(self, turn_id: str) -> None:
+        if self._is_terminal and (origin := (await self.request_of(turn_id)).origin):
+            origins.lend_keys(self.settings, origin)
+
     async def _open(self, stack: AsyncExitStack) -> None:
         settings = self.settings
         if self._hosts_worker:
             from perdure.worker.host import host
             from perdure.worker.runtime import Runtime, require_model
 
-            runtime = Runtime(settings, *self._code)
+            runtime = Runtime(settings, *self._code, for_terminal=self._is_terminal)
             await require_model(settings)
         self._store = await stack.enter_async_context(aclosing(Store(settings, toolkit.salvage)))
         await self._store.open()
@@ -369,7 +409,7 @@ class Client:
         if self._hosts_worker:
             services, self.picked_up = await stack.enter_async_context(host(runtime, self._store, self._cluster, parts))
             # Pinning at once gives a wrong tool or workspace an error here, instead of a failed turn.
-            self._planner = services.planner
+            self._planner = lambda tx, asked: services.planner(tx, asked) if asked.origin == self._origin else None
 
     async def _route(self) -> Route:
         """Asked before a turn is accepted, so that a caller who is refused has left nothing behind."""
@@ -383,6 +423,7 @@ class Client:
 
     async def _resume(self, turn_id: str, model: str | None) -> Turn:
         pauses = await self._store.read(answers.pauses, turn_id)
+        await self._lend_keys(turn_id)
         await self._signal(turn_id, "resume", *([Resume(model=model)] if model else []))
         await self._store.write(answers.resume, pauses, model)
         return await self.turn(turn_id)
@@ -402,6 +443,8 @@ class Client:
 
 def _leave_to_a_worker(tx: Transaction, request: TurnRequest) -> None:
     """An agent that no live worker has is refused now. With no worker up, the request has to wait for one."""
+    if request.origin and workers.here(tx.settings.home):
+        return  # they will load the terminal's own agents
     found = workers.catalogues(tx, tx.settings.task_queue) if request.agent else []
     if found and not any(request.agent in each.agents for each in found):
         raise InvalidRequest(found[0].lacks(request))

@@ -1,19 +1,32 @@
 """Settings: a flag beats the environment, which beats `.env`, which beats `perdure.toml`."""
 
+import base64
+import binascii
 import difflib
 import io
 import json
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import unquote, urlsplit
 
 import platformdirs
 from dotenv.parser import parse_stream
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from perdure.errors import SettingsError, explain
 from perdure.text import digest
@@ -60,6 +73,39 @@ def _header(value: str) -> str:
     return value.strip()
 
 
+def split_rule(rule: str) -> tuple[str, str | None]:
+    """The tool, which may be a glob, and the pattern for its command or path."""
+    if not (found := re.fullmatch(r"\s*([\w*.-]+)\s*(?:\(\s*(\S.*?)\s*\))?\s*", rule)):
+        raise ValueError(
+            f"{rule[:100]!r} is not a rule. Write one as shell(pytest *), edit_file(docs/*) or a tool's name"
+        )
+    if found[2] and found[1] not in ("shell", "read_file", "list_files", "search_files", "write_file", "edit_file"):
+        raise ValueError(f"in {rule[:100]!r}, only shell and the file tools take a pattern. Check the tool's name")
+    return found[1], None if found[2] == "*" else found[2]
+
+
+def _split_rules(value: object) -> object:
+    """A comma inside a rule's brackets is part of it."""
+    if isinstance(value, str) and not value.lstrip().startswith("["):
+        return [each for each in map(str.strip, re.split(r",(?![^()]*\))", value)) if each]
+    return _parse_json(value)
+
+
+def _rule(value: str) -> str:
+    split_rule(value)
+    return value
+
+
+def webhook_key(secret: str) -> bytes:
+    try:
+        key = base64.b64decode(secret.removeprefix("whsec_").rstrip("=") + "==")
+    except (binascii.Error, ValueError):
+        key = b""
+    if not (key and re.fullmatch("(whsec_)?[A-Za-z0-9+/]+=*", secret)):
+        raise ValueError("must be whsec_ and then base64. To make one: echo whsec_$(openssl rand -base64 32)")
+    return key
+
+
 def _default_home() -> Path:
     project = Path.cwd()
     return platformdirs.user_state_path("perdure") / f"{project.name[:40]}-{digest(ascii(str(project)))[:10]}"
@@ -69,6 +115,7 @@ Names = Annotated[list[str], BeforeValidator(_split)]
 Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 Url = Annotated[str, AfterValidator(_url)]
 Header = Annotated[str, AfterValidator(_header)]
+Rules = Annotated[list[Annotated[str, AfterValidator(_rule)]], BeforeValidator(_split_rules)]
 Seconds = Annotated[float, Field(ge=0, le=10**9)]
 Count = Annotated[int, Field(ge=0, le=10**12)]
 Dollars = Annotated[float, Field(ge=0, le=10**9)]
@@ -167,10 +214,25 @@ class Settings(ModelSettings):
     """MCP servers by name."""
     mcp_config: Location | None = None
     """A JSON file with an `mcpServers` object."""
-    approval: Literal["ask", "auto"] = "ask"
-    """Whether tools with side effects wait for an approval: `ask` or `auto`."""
+    approval: Literal["ask", "auto", "sandbox"] = "ask"
+    """Whether tools with side effects wait for an approval: `ask`, `auto` or `sandbox`."""
     approvals: Annotated[dict[str, Literal["auto", "ask", "operator"]], _JSON] = {}
     """`auto`, `ask` or `operator` for single tools, by name."""
+    allow: Rules = []
+    """Rules for calls that need not ask, such as `shell(pytest *)`."""
+    deny: Rules = []
+    """Rules for calls that never run, such as `edit_file(vendor/*)`."""
+    writable_paths: Annotated[list[Location], BeforeValidator(_split)] = []
+    """Folders outside the workspace that the file tools and a sandboxed command may write."""
+    bwrap_binary: Location | None = None
+    """The sandbox's `bwrap` program. The default is from PATH, the user's cache or conda-forge."""
+
+    notify: str | None = None
+    """A shell command that gets each change as JSON on stdin."""
+    webhook_url: str | None = Field(default=None, repr=False)
+    """Where to POST each change, signed as Standard Webhooks."""
+    webhook_secret: str | None = Field(default=None, repr=False, validate_default=True)
+    """The secret to sign with: `whsec_` and base64."""
     approval_timeout: Annotated[Seconds, Field(gt=0)] | None = None
     """How long an approval stays open. The default is for ever."""
 
@@ -227,6 +289,25 @@ class Settings(ModelSettings):
     def names(cls) -> list[str]:
         return [field.alias or name for name, field in cls.model_fields.items()]
 
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+    _environment: Mapping[str, str] | None = PrivateAttr(default=None)
+    _more_credentials: Sequence[str] = PrivateAttr(default=())
+
+    @field_validator("webhook_url")
+    @classmethod
+    def _is_a_url(cls, url: str | None) -> str | None:
+        try:
+            return url if url is None or _url(url) else None  # with its last slash, since redirects are not followed
+        except ValueError:
+            raise ValueError("must be a URL such as https://example.com/hooks/perdure") from None
+
+    @field_validator("webhook_secret")
+    @classmethod
+    def _can_sign(cls, secret: str | None, given: ValidationInfo) -> str | None:
+        if secret or given.data.get("webhook_url"):
+            webhook_key(secret or "")
+        return secret
+
     @classmethod
     def load(cls, **flags: Any) -> Self:
         """Read `perdure.toml`, `.env` and the environment, under `flags`. A flag that is None is not given."""
@@ -252,11 +333,34 @@ class Settings(ModelSettings):
             settings = cls.model_validate(values)
         except ValidationError as error:
             name = str(error.errors()[0]["loc"][0])
-            raise SettingsError(f"{latest[name].origin}: {explain(error)}") from None
+            raise SettingsError(f"{latest[name].origin if name in latest else 'Missing'}: {explain(error)}") from None
         settings._dotenv_secrets = [each.value for each in dotenv if each.name in settings.secret_variables]
         if models := {name: _completed(name, each, variables) for name, each in settings.models.items()}:
             return settings.model_copy(update={"models": models})
         return settings
+
+    def as_seen_from(
+        self, folder: Path, environment: Mapping[str, str], credentials: Sequence[str], secrets: list[str]
+    ) -> Self:
+        """For a turn that was started elsewhere than in this process, whose `credentials` must stay secret too."""
+        copy = self.model_copy()
+        copy._folder, copy._environment = folder, environment
+        copy._more_credentials, copy._dotenv_secrets = credentials, secrets
+        return copy
+
+    @property
+    def folder(self) -> Path:
+        """Where the settings were read."""
+        return self._folder
+
+    @property
+    def environment(self) -> Mapping[str, str]:
+        """The process's or, for a turn that was started from a terminal, that terminal's."""
+        return os.environ if self._environment is None else self._environment
+
+    @property
+    def outlets(self) -> list[str]:
+        return [name for name, is_set in (("notify", self.notify), ("webhook", self.webhook_url)) if is_set]
 
     @property
     def store_url(self) -> str:
@@ -282,9 +386,10 @@ class Settings(ModelSettings):
         """perdure's own secrets, which no command gets. Short ones are placeholders such as `none`."""
         models = [self, *self.models.values()]
         named = [*(header for each in models for header in each.headers.items()), *self.temporal_env.items()]
-        urls = [self.database_url, *(each.base_url for each in models)]
+        urls = [self.database_url, self.webhook_url, *(each.base_url for each in models)]
         values = [
             *(each.api_key for each in models),
+            *(self.webhook_secret, *self._more_credentials),
             *(self.token, self._made_token(), os.environ.get("OPENAI_API_KEY"), os.environ.get("ANTHROPIC_API_KEY")),
             *(unquote(urlsplit(url).password or "") for url in urls if url),
             *(value.removeprefix("Bearer ") for name, value in named if is_secret(name)),
@@ -319,6 +424,15 @@ class _Entry(NamedTuple):
     name: str
     value: Any
     origin: str
+
+
+def folder_entries() -> list[_Entry]:
+    """What the current folder's files set, with the vendors' own variables in lower case."""
+    dotenv = list(_dotenv(Path(".env")))
+    vendors = [
+        each._replace(name=each.name.lower()) for each in dotenv if each.name.startswith(("OPENAI_", "ANTHROPIC_"))
+    ]
+    return [*_toml(Path("perdure.toml")), *_variables(dotenv, strict=True), *vendors]
 
 
 def vendor_url(model: str) -> str:

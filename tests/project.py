@@ -48,7 +48,7 @@ class Project:
         variables = {name: value for name, value in os.environ.items() if not name.startswith(THEIRS)}
         for name, value in self._given(changes).items():
             prefix = "" if name == "temporal_address" else "PERDURE_"
-            variables[prefix + name.upper()] = json.dumps(value) if isinstance(value, dict) else str(value)
+            variables[prefix + name.upper()] = json.dumps(value) if isinstance(value, dict | list) else str(value)
         return variables
 
     def client(self, *, worker=True, tools=(), **changes):
@@ -99,6 +99,16 @@ class Project:
         for process in self._processes:
             process.kill()
             process.wait()
+        if worker := self.background_worker():
+            worker.kill()
+
+    def background_worker(self):
+        """The process that `--detach` or a closed terminal has started in this home, if it is still there."""
+        for pid in filter(None, (path.read_text() for path in self.home.glob("background-*.lock"))):
+            with suppress(psutil.Error):
+                if "--background-lock" in (process := psutil.Process(int(pid))).cmdline():
+                    return process
+        return None
 
     def print_logs(self):
         for process in self._processes:

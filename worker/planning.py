@@ -55,6 +55,11 @@ class Planner:
             output_is_the_agents=request.output_schema is None and self._has_type(request.agent, agent),
             workspace=self._workspace(request.workspace or "."),
             approval="waived" if request.approval == "auto" else request.approval or settings.approval,
+            sandbox="sandbox" in (request.approval, settings.approval),
+            allow=settings.allow,
+            deny=settings.deny,
+            outlets=settings.outlets,
+            origin=request.origin,
             metadata=request.metadata,
             limits=Limits(
                 **{name: chosen(name) for name in ("max_steps", "max_tokens", "max_seconds", "max_cost")},

@@ -15,15 +15,27 @@ from perdure.store import Store, workers
 from perdure.store.admission import Route
 from perdure.tools import Agent, Tool, Toolbox
 from perdure.types.agents import Catalogue
-from perdure.worker import embedded, planning, sweeper
+from perdure.worker import embedded, origins, planning, sweeper
+from perdure.worker.messenger import Messenger
+from perdure.worker.outfits import Outfits
 
 
 class Runtime:
-    def __init__(self, settings: Settings, tools: Sequence[Tool], agents: Sequence[Agent[Any]], deps: object) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        tools: Sequence[Tool],
+        agents: Sequence[Agent[Any]],
+        deps: object,
+        *,
+        for_terminal: bool = False,
+    ) -> None:
         self.settings = settings
         self.activities = Activities()
         self.draining = False
-        self._toolbox = Toolbox(settings, tools, agents)
+        self._for_terminal = for_terminal
+        self._load = functools.partial(Toolbox, tools=tools, agents=agents)
+        self._toolbox = self._load(settings)
         self._deps = deps
         self._published: Catalogue | None = None
 
@@ -31,6 +43,10 @@ class Runtime:
     async def running(self, store: Store, cluster: Cluster, parts: embedded.Parts) -> AsyncIterator[Services]:
         settings = self.settings
         async with AsyncExitStack() as stack:
+            opener = functools.partial(open_models, parts=parts)
+            outfits = Outfits(settings, self._load, opener, stack, for_terminal=self._for_terminal)
+            if settings.approval == "sandbox":
+                await outfits.bubblewrap(settings.bwrap_binary)
             models = await open_models(settings, parts)
             stack.push_async_callback(models.aclose)
             stack.push_async_callback(self._toolbox.aclose)
@@ -41,17 +57,19 @@ class Runtime:
                 toolbox=self._toolbox,
                 models=models,
                 planner=planning.Planner(settings, self._toolbox, models),
+                outfitter=outfits,
                 route=Route(await cluster.check(), settings.task_queue),
                 searchable=await cluster.is_searchable(),
                 deps=self._deps,
             )
             self.activities.connect(services)
-            stack.enter_context(workers.living(settings.home, services.worker_id))
+            presence = workers.Presence(for_terminal=self._for_terminal, keys=origins.key_marks(settings))
+            stack.enter_context(workers.living(settings.home, services.worker_id, presence))
             await self.report(services)
             await sweeper.take_over(services, cluster)
-            chores = [
-                asyncio.create_task(each) for each in (self._beat(services), sweeper.sweep_forever(services, cluster))
-            ]
+            messenger = Messenger(store, outfits.settings)
+            rounds = (self._beat(services), sweeper.sweep_forever(services, cluster), messenger.run())
+            chores = [asyncio.create_task(each) for each in rounds]
             try:
                 yield services
                 await self.activities.tools.finish()
@@ -59,8 +77,10 @@ class Runtime:
                 for chore in chores:
                     chore.cancel()
                 await asyncio.wait(chores)
+                await messenger.finish()
                 with suppress(Unavailable):
                     await store.write(workers.leave, services.worker_id)
+                    await sweeper.prune_origins(services)
 
     async def report(self, services: Services) -> None:
         catalogue = self._toolbox.catalogue()

@@ -12,6 +12,7 @@ from perdure.cluster import Cluster
 from perdure.errors import PerdureError
 from perdure.store import deletion, ending, sweep
 from perdure.types.payloads import Ending
+from perdure.worker import origins
 
 EVERY = 2
 TURNS_A_QUESTION = 250
@@ -42,6 +43,11 @@ async def take_over(services: Services, cluster: Cluster) -> None:
     """Before a worker polls: start anew each workflow that format 1 began, so that none is replayed by this code."""
     for turn_id in await services.store.read(sweep.not_begun, services.route):
         await cluster.take_over(turn_id)
+
+
+async def prune_origins(services: Services) -> None:
+    if (services.settings.home / "origins").exists():
+        await asyncio.to_thread(origins.prune, services.settings, await services.store.read(sweep.origins_in_use))
 
 
 async def _sweep(services: Services, cluster: Cluster) -> None:
@@ -77,4 +83,5 @@ async def _check(services: Services, cluster: Cluster, suspect: sweep.Suspect, *
 async def _prune(services: Services) -> None:
     while await services.store.write(deletion.prune, 20):
         await asyncio.sleep(0.05)
+    await prune_origins(services)
     await asyncio.to_thread(tools.prune, services.settings, services.settings.event_retention)

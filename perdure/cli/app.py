@@ -58,7 +58,7 @@ def main() -> None:
         from perdure.cli.signals import Signalled
 
         if isinstance(error, Signalled):
-            sys.exit(128 + error.number)
+            sys.exit(error.exit_code)
         if not isinstance(error, perdure.PerdureError):
             raise
         screen.problem(str(error))

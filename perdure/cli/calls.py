@@ -50,7 +50,7 @@ def failure(tool: str, result: str) -> str:
     """A command says what went wrong at its end, above perdure's own note. Any other tool says it first."""
     if tool != "shell":
         return headline(result, 160)
-    lines = [each for each in result[-4000:].splitlines() if each.strip()]
+    lines = [each for each in result[-4000:].splitlines() if each.strip() and "unsandboxed=true" not in each]
     return " ".join(headline(each.strip("= "), 160) for each in lines[-2:])
 
 

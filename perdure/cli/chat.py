@@ -18,11 +18,11 @@ from prompt_toolkit.patch_stdout import StdoutProxy
 from rich.text import Text
 
 import perdure
-from perdure.cli import asking, continuing, hosting, keyboard, options, outcome, screen
+from perdure.cli import asking, continuing, hosting, keyboard, options, outcome, screen, trust
 from perdure.cli.following import Follower, first_of
 from perdure.cli.options import Attach, Continued, Latest, MaxCost, Model, Yes
 from perdure.cli.rendering import Renderer
-from perdure.cli.signals import Signalled, Signals
+from perdure.cli.signals import DETACH, Signalled, Signals
 from perdure.errors import InvalidRequest, PerdureError
 from perdure.types.messages import AttachmentRef
 from perdure.types.turns import Turn, new_id
@@ -36,6 +36,7 @@ _HELP = {
     "/context": "Show how full the window is, and what has been spent.",
     "/help": "Show this.",
     "/quit": "Leave, without stopping the turn. Ctrl-D does the same.",
+    "/detach": "Leave, and have a background worker carry the turn on. Ctrl-\\ does the same.",
     "Alt-Enter": "Start another line.",
 }
 
@@ -46,6 +47,7 @@ async def chat(
     conversation: Continued = None,
     latest: Latest = False,
     yes: Yes = False,
+    sandbox: options.Sandbox = False,
     agent: options.AgentName = None,
     model: Model = None,
     max_cost: MaxCost = None,
@@ -55,7 +57,10 @@ async def chat(
         raise InvalidRequest("chat needs a terminal. In a script, use `perdure run -c CONVERSATION TASK`.")
     continuing.check(conversation, latest)
     files = options.attachments(attach)
-    fields = {"approval": "auto" if yes else None, "agent": agent, "max_cost": max_cost}
+    fields = {"approval": options.approval(yes, sandbox), "agent": agent, "max_cost": max_cost}
+    trust.require()
+    if sandbox:
+        hosting.check_sandbox()
     with suppress(EOFError), keyboard.ctrl_d_as_a_key():
         await _open(conversation, latest, model, fields, files)
 
@@ -67,7 +72,7 @@ async def _open(
     fields: dict[str, Any],
     files: list[AttachmentRef],
 ) -> None:
-    signals = Signals()
+    signals = Signals(detaches=True)
     async with AsyncExitStack() as stack:
         with signals.interruptible():
             client = await stack.enter_async_context(hosting.working(model=model))
@@ -147,6 +152,10 @@ class _Chat:
         def leave(event: KeyPressEvent) -> None:
             self._lines.put_nowait("/quit")  # behind the lines that were typed before it
 
+        @keys.add("c-\\")
+        def detach(event: KeyPressEvent) -> None:
+            self._lines.put_nowait("/detach")
+
         @keys.add("escape", "enter")
         def break_line(event: KeyPressEvent) -> None:
             event.current_buffer.newline()
@@ -184,6 +193,8 @@ class _Chat:
     async def _take(self, line: str) -> None:
         client, settled = self._client, self._settled
         match line:
+            case "/detach":
+                raise Signalled(DETACH)
             case "/help":
                 for name, does in _HELP.items():
                     screen.err.print(Text.assemble((f"  {name:<11}", "cyan"), does))

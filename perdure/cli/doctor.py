@@ -10,7 +10,7 @@ from cyclopts import Parameter
 from rich.text import Text
 
 from perdure import logs
-from perdure.cli import screen
+from perdure.cli import screen, trust
 from perdure.cli.options import Json
 from perdure.cluster import Cluster
 from perdure.errors import PerdureError, SettingsError
@@ -57,6 +57,7 @@ async def doctor(
             screen.out.print(mark, Text(f"{part:<9}", "bold"), screen.text(finding.detail), soft_wrap=True)
 
     try:
+        trust.require()
         settings = Settings.load()
     except SettingsError as error:
         report("settings", Finding("problem", str(error)))

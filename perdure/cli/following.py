@@ -27,6 +27,8 @@ async def follow(client: perdure.Client, turn: Turn, signals: Signals, *, json: 
     screen.note(f"turn {turn.id} · conversation {turn.conversation_id}")
     if turn.temporal_ui_url:
         screen.note(turn.temporal_ui_url)
+    if asking.can_ask() and not turn.end_reason:
+        screen.note("Ctrl-C stops it. Ctrl-\\, or closing the terminal, lets it go on without you.")
     unattended = turn.status in ("queued", "running") and await hosting.warn_if_no_worker(client, turn.id)
     follower = Follower(client, turn.id, has_workers=not unattended)
     try:

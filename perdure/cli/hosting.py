@@ -7,11 +7,13 @@ import logging
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, redirect_stdout
+from signal import SIGHUP
 from weakref import WeakSet
 
 import perdure
 from perdure import logs
-from perdure.cli import screen
+from perdure.cli import screen, trust
+from perdure.cli.signals import DETACH, Signalled, has_hung_up
 from perdure.errors import SettingsError
 from perdure.settings import EMBEDDED, Settings
 
@@ -21,7 +23,7 @@ _hosts: WeakSet[perdure.Client] = WeakSet()
 
 def connect() -> perdure.Client:
     """A client with no worker, so it starts no model call and no tool."""
-    return perdure.Client(_settings())
+    return perdure.Client(_settings(), terminal=True)
 
 
 @asynccontextmanager
@@ -32,10 +34,11 @@ async def working(*, model: str | None = None, turns_model: str | None = None) -
     """
     settings = _settings()
     if settings.has_cluster or await _has_better_worker(settings):
-        async with perdure.Client(settings) as client:
+        async with perdure.Client(settings, terminal=True) as client, _handing_over(client, model):
             yield client
         return
-    host = perdure.Client(Settings.load(model=model or _adopted(settings, turns_model)), worker=True)
+    model = model or _adopted(settings, turns_model)
+    host = perdure.Client(Settings.load(model=model), worker=True, terminal=True)
     _hosts.add(host)
     async with AsyncExitStack() as after_drain, host:
         if host.picked_up:
@@ -43,10 +46,34 @@ async def working(*, model: str | None = None, turns_model: str | None = None) -
             screen.note(f"Picking up {screen.count(len(host.picked_up), 'turn')} under way: {shown}")
         try:
             with redirect_stdout(sys.stdout if sys.stdout.isatty() else sys.stderr):  # a pipe gets the result alone
-                yield host
+                async with _handing_over(host, model):
+                    yield host
         finally:
             why = "Letting this worker's calls finish. Ctrl-C twice leaves at once."
             after_drain.callback(asyncio.get_running_loop().call_later(_QUIET_DRAIN, screen.note, why).cancel)
+
+
+@asynccontextmanager
+async def _handing_over(client: perdure.Client, model: str | None) -> AsyncIterator[None]:
+    """However the command comes to leave a closed terminal, or at the key that detaches, its turns go on."""
+    signal = None
+    try:
+        yield
+    except Signalled as signalled:
+        signal = signalled.number
+        raise
+    finally:
+        hands_over = has_hung_up() or signal in (SIGHUP, DETACH)
+        if hands_over and await client.has_work() and await client.ensure_worker(model=model):
+            screen.note("A background worker carries on, and leaves once no turn is unfinished.")
+
+
+def check_sandbox() -> None:
+    """Before anything starts. On a cluster the commands may run elsewhere, so it is for the worker to say."""
+    from perdure.worker.embedded.bubblewrap import find_bubblewrap
+
+    if not (settings := _settings()).has_cluster:
+        find_bubblewrap(settings.bwrap_binary)
 
 
 async def has_worker(client: perdure.Client) -> bool:
@@ -68,6 +95,7 @@ def say_no_worker(client: perdure.Client, turn_id: str) -> None:
 
 
 def _settings() -> Settings:
+    trust.require()
     settings = Settings.load()
     logs.configure(settings, logging.WARNING)
     return settings

@@ -3,7 +3,7 @@
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
@@ -15,6 +15,7 @@ from perdure.types.turns import MAX_MESSAGE_BYTES
 
 Json = Annotated[bool, Parameter(help="Print JSON, for scripts.")]
 Yes = Annotated[bool, Parameter(alias="-y", help="Approve every call, except those that need an operator.")]
+Sandbox = Annotated[bool, Parameter(help="Run edits and commands without asking, in a sandbox.")]
 Model = Annotated[str | None, Parameter(help="The model, instead of PERDURE_MODEL.")]
 AgentName = Annotated[str | None, Parameter(help="The agent. A conversation remembers its own.")]
 TurnId = Annotated[str, Parameter(help="The turn's id.")]
@@ -38,6 +39,12 @@ class Paging:
 
 
 FIRST_PAGE = Paging()
+
+
+def approval(yes: bool, sandbox: bool) -> Literal["auto", "sandbox"] | None:
+    if yes and sandbox:
+        screen.note("With --sandbox, --yes does nothing: whatever would leave the sandbox still asks.")
+    return "sandbox" if sandbox else "auto" if yes else None
 
 
 def say_if_more(next: str | None) -> None:

@@ -33,9 +33,13 @@ async def status(*, json: Json = False) -> None:
             "Temporal UI": now.temporal_ui_url,
             "home": str(client.settings.home),
             "workers": f"{now.workers} on the task queue {client.settings.task_queue}",
-            "running": f"{now.running} of {now.max_concurrent}",
+            "running": f"{now.running} of {now.max_concurrent}"
+            + ", but no worker carries them on" * bool(now.running and not now.workers),
             "pending": f"{now.pending} of {now.max_pending}{oldest}",
             "need a person": screen.text(", ".join(held), "yellow"),
+            "undelivered": screen.text(
+                f"{now.undelivered}. {now.delivery_error or ''}" * bool(now.undelivered), "yellow"
+            ),
         }
     )
 

@@ -8,10 +8,22 @@ from contextlib import AsyncExitStack
 from pydantic import ValidationError
 
 import perdure
-from perdure.cli import continuing, following, hosting, options, screen
-from perdure.cli.options import Attach, Continued, Json, Latest, MaxCost, MaxSeconds, MaxSteps, MaxTokens, Model, Yes
+from perdure.cli import continuing, following, hosting, options, screen, trust
+from perdure.cli.options import (
+    Attach,
+    Continued,
+    Json,
+    Latest,
+    MaxCost,
+    MaxSeconds,
+    MaxSteps,
+    MaxTokens,
+    Model,
+    Sandbox,
+    Yes,
+)
 from perdure.cli.signals import Signals
-from perdure.errors import InvalidRequest, SettingsError, explain
+from perdure.errors import InvalidRequest, explain
 from perdure.types.turns import Turn, TurnRequest
 
 
@@ -26,6 +38,7 @@ def run(
     key: str | None = None,
     ephemeral: bool = False,
     yes: Yes = False,
+    sandbox: Sandbox = False,
     detach: bool = False,
     json: Json = False,
     agent: options.AgentName = None,
@@ -42,7 +55,7 @@ def run(
         turn_id: Makes the command safe to repeat: the same id gives the same turn.
         key: Conversations with the same key share a provider's cache.
         ephemeral: Read the conversation, and save nothing.
-        detach: Leave the turn to a running worker, and print its id.
+        detach: Leave the turn to a worker, starting one in the background if need be, and print its id.
     """
     # Checked first, so that a wrong request does not wait for Temporal or for a model's download.
     continuing.check(conversation, latest)
@@ -55,7 +68,7 @@ def run(
             conversation_key=key,
             source="cli",
             ephemeral=ephemeral,
-            approval="auto" if yes else None,
+            approval=options.approval(yes, sandbox),
             agent=agent,
             model=model,
             max_steps=max_steps,
@@ -65,16 +78,19 @@ def run(
         )
     except ValidationError as error:
         raise InvalidRequest(f"{explain(error)}.") from None
+    trust.require()
+    if sandbox:
+        hosting.check_sandbox()
     return asyncio.run((_detach if detach else _stay)(request, latest, json))
 
 
 async def _start(client: perdure.Client, request: TurnRequest, latest: bool) -> Turn:
     chosen = await continuing.choose(client, request.conversation_id, latest)
-    return await client.start(**dict(request.model_copy(update={"conversation_id": chosen})))
+    return await client.start(**request.model_copy(update={"conversation_id": chosen}).choices())
 
 
 async def _stay(request: TurnRequest, latest: bool, json: bool) -> int:
-    signals = Signals()
+    signals = Signals(detaches=True)
     async with AsyncExitStack() as stack:
         with signals.interruptible():
             client = await stack.enter_async_context(hosting.working(model=request.model))
@@ -83,12 +99,9 @@ async def _stay(request: TurnRequest, latest: bool, json: bool) -> int:
 
 async def _detach(request: TurnRequest, latest: bool, json: bool) -> int:
     async with hosting.connect() as client:
-        if not (await client.status()).workers:
-            raise SettingsError(
-                "No worker is running, so the turn was not started. Start one with `perdure serve`; then --detach "
-                "prints an id that `perdure turns attach` follows."
-            )
+        await client.ensure_worker(model=request.model)  # first, so that one which cannot start leaves no turn behind
         turn = await _start(client, request, latest)
+        await client.ensure_worker(model=request.model)  # again, since an idle one may have left meanwhile
     if json:
         screen.as_json(turn)
     else:

@@ -91,7 +91,8 @@ def fields(values: dict[str, RenderableType | None]) -> None:
 
 def status(turn: Turn) -> Text:
     reason = turn.pause_reason or turn.end_reason or turn.status
-    return Text(turn.status + f" ({reason})" * (reason != turn.status), _STATUS_STYLES.get(turn.status, ""))
+    shown = Text(turn.status + f" ({reason})" * (reason != turn.status), _STATUS_STYLES.get(turn.status, ""))
+    return shown.append(", no worker" * turn.no_worker, "yellow")
 
 
 def count(number: int, noun: str) -> str:

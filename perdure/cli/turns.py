@@ -11,7 +11,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 import perdure
-from perdure.cli import asking, calls, following, hosting, options, outcome, screen, selection
+from perdure.cli import asking, calls, following, hosting, options, outcome, screen, selection, trust
 from perdure.cli.options import FIRST_PAGE, Json, MaxCost, MaxSeconds, MaxSteps, MaxTokens, Paging, TurnId
 from perdure.cli.selection import LIVE, NO_FILTERS, NO_SELECTION, Filters, Selection
 from perdure.cli.signals import Signals
@@ -54,7 +54,8 @@ async def show(turn: TurnId, /, *, json: Json = False) -> None:
 @app.command(sort_key=3)
 async def attach(turn: TurnId, /, *, json: Json = False) -> int:
     """Follow a turn from its start, as `run` does. Ctrl-C stops it."""
-    signals = Signals()
+    trust.require()
+    signals = Signals(detaches=True)
     async with AsyncExitStack() as stack:
         with signals.interruptible():
             async with hosting.connect() as client:

@@ -8,7 +8,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi_offline import FastAPIOffline
 
 from perdure.client import Client
-from perdure.server import agui, chat, console, conversations, health, problems, turns
+from perdure.server import agui, changes, chat, console, conversations, health, problems, turns
 from perdure.server.access import BEARER, RequireToken
 from perdure.server.limits import LimitRequests
 
@@ -19,7 +19,9 @@ def create_app(client: Client, token: str, leaving: asyncio.Event, *, api: bool)
     app.state.client, app.state.leaving = client, leaving
     problems.handle_all(app)
 
-    routers = [turns.router, conversations.router, agui.router, chat.router, health.status] if api else []
+    routers = (
+        [turns.router, changes.router, conversations.router, agui.router, chat.router, health.status] if api else []
+    )
     for router in (*routers, health.metrics):
         app.include_router(router, dependencies=[BEARER], responses=problems.DOCUMENTED)
     app.include_router(health.probes, responses=problems.DOCUMENTED)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Body, Header, Query, Request
 from pydantic import BaseModel, Field, JsonValue
+from pydantic.json_schema import SkipJsonSchema
 
 from perdure.attachments import Attachment
 from perdure.client import Client
@@ -43,6 +44,7 @@ class NewTurn(TurnRequest, frozen=True):
 
     attachments: list[Attachment] = Field(default=[], max_length=MAX_ATTACHMENTS)  # type: ignore[assignment]
     """Images and PDFs."""
+    origin: SkipJsonSchema[None] = Field(default=None, exclude=True)
 
 
 class Stopped(BaseModel):
@@ -75,7 +77,7 @@ async def start_turn(client: Perdure, body: Annotated[NewTurn, Body(examples=[{"
         raise InvalidRequest(
             f"tools: there is no tool {unknown[0][:100]!r}. The tools are: {', '.join(offers.tools if offers else ())}."
         )
-    return await client.start(**dict(body))
+    return await client.start(**body.choices())
 
 
 @router.get("")

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 
 from perdure.errors import SettingsError, Unavailable
 from perdure.settings import Settings
-from perdure.store import inbox, log
+from perdure.store import changes, inbox, log
 from perdure.store.database import Database
 from perdure.store.feed import Feed
 from perdure.store.transaction import Salvage, Signal, Transaction
@@ -66,6 +66,7 @@ class Store:
             tx = self._begin(db, True)
             result = fn(tx, *args, **kwargs)
             log.flush(tx)
+            changes.flush(tx)
             if tx.appended and tx.is_postgres:
                 tx.run(*self.feed.notification(tx.appended))
             return tx, result

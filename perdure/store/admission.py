@@ -46,7 +46,7 @@ def accept(
     history: Sequence[Message] = (),
 ) -> TurnRow:
     """Add a caller's turn, or find it again by its id. `history` opens a new conversation with those messages."""
-    asked = [request.model_dump(exclude_defaults=True), [each.model_dump() for each in history]]
+    asked = [request.model_dump(exclude_defaults=True, exclude={"origin"}), [each.model_dump() for each in history]]
     fingerprint = digest(json.dumps(asked, sort_keys=True))
     if request.turn_id and tx.lock("turn", request.turn_id) and (earlier := tx.db.get(RequestRow, request.turn_id)):
         if earlier.digest != fingerprint:
@@ -99,12 +99,14 @@ def retry(tx: Transaction, route: Route, turn_id: str, changes: Mapping[str, obj
     return add(tx, route, request, planner, retry_of=turn_id, has_message=old.has_message and not saved, task=old.task)
 
 
-def compact(tx: Transaction, route: Route, conversation_id: str, into: str | None, planner: Planner) -> TurnRow:
+def compact(
+    tx: Transaction, route: Route, conversation_id: str, into: str | None, planner: Planner, origin: str | None
+) -> TurnRow:
     """A compaction on request is a turn of its own, so that it waits for its conversation and is durable."""
     conversations.row(tx, conversation_id)
     if into and tx.db.get(ConversationRow, into):
         raise Conflict(f"There is already a conversation {into!r}. Choose another id to continue in.")
-    request = TurnRequest(message="Compact the conversation", conversation_id=conversation_id)
+    request = TurnRequest(message="Compact the conversation", conversation_id=conversation_id, origin=origin)
     return add(tx, route, request, planner, has_message=False, only_compacts=True, compact_into=into)
 
 

@@ -10,7 +10,7 @@ from perdure.types.steps import CallResult
 from perdure.types.turns import TurnRequest, new_id
 from perdure.types.waits import Resolution, child_id
 
-_INHERITED = {"ephemeral", "metadata", "workspace", "approval"}
+_INHERITED = {"origin", "ephemeral", "metadata", "workspace", "approval"}
 
 
 def accept(

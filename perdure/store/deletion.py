@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import delete, select
 
 from perdure.errors import Conflict
-from perdure.store import attachments, conversations, log, receipts, requests, seen, transcript
+from perdure.store import attachments, changes, conversations, log, receipts, requests, seen, transcript
 from perdure.store.schema import (
     AskRow,
     BlobRow,
@@ -46,6 +46,7 @@ def delete_conversation(tx: Transaction, conversation_id: str) -> None:
         seen.forget(tx, id)
     for turn in turns:
         _drop_working_records(tx, turn)
+        changes.forget(tx, turn.id)
         for column in (EventRow.turn_id, RequestRow.turn_id, TurnRow.id):
             tx.run(delete(column.class_).where(column == turn.id))
         tx.run(delete(LabelRow).where(LabelRow.number == turn.number))
@@ -55,6 +56,7 @@ def delete_conversation(tx: Transaction, conversation_id: str) -> None:
 
 def prune(tx: Transaction, limit: int) -> int:
     """Cut the logs of up to `limit` old turns down to their answer and ending, and drop their receipts."""
+    changes.prune(tx)
     old = select(TurnRow).where(TurnRow.prunable_since < time.time() - tx.settings.event_retention).limit(limit)
     turns = tx.db.scalars(old.with_for_update(skip_locked=True)).all()
     for turn in turns:

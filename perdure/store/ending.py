@@ -71,6 +71,8 @@ def _end(tx: Transaction, turn: TurnRow, ending: Ending) -> None:
     _seal(tx, turn, ending, saved, step.context_tokens)
     if turn.parent_id:
         delegation.report(tx, turn, tx.turn(turn.parent_id))
+    else:
+        tx.changed[turn.id] = "turn.ended"
     queue.leave(tx, turn)
     if late:
         steering.follow_up(tx, turn, [blobs.message(tx, each).content for each in late], bounded=False)

@@ -9,10 +9,11 @@ from sqlalchemy import BigInteger, Dialect, Double, Index, Text, TypeDecorator
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from perdure.types.agents import Catalogue
+from perdure.types.changes import ChangeType
 from perdure.types.messages import Usage
 from perdure.types.payloads import ModelResult, Plan
 from perdure.types.steps import CallResult, Step
-from perdure.types.turns import EndReason, LateResult, PauseReason, Status, TurnRequest
+from perdure.types.turns import EndReason, LateResult, PauseReason, Status, Turn, TurnRequest
 from perdure.types.waits import OpenWait
 
 Place = Literal["behind", "ready", "returning", "running", "aside", "child"]
@@ -42,8 +43,8 @@ class Row(DeclarativeBase):
         str: Text,
         int: BigInteger,
         float: Double,
-        **dict.fromkeys((Place, Status, EndReason, PauseReason), Text),
-        **{kind: Json(kind) for kind in (Usage, Plan, TurnRequest, Step, ModelResult, CallResult, OpenWait)},
+        **dict.fromkeys((ChangeType, Place, Status, EndReason, PauseReason), Text),
+        **{kind: Json(kind) for kind in (Usage, Plan, Turn, TurnRequest, Step, ModelResult, CallResult, OpenWait)},
     }
 
 
@@ -265,6 +266,35 @@ class EventRow(Row):
     turn_id: Mapped[str] = mapped_column(primary_key=True)
     id: Mapped[int] = mapped_column(primary_key=True)
     body: Mapped[str]
+
+
+class ChangeRow(Row):
+    __tablename__ = "changes"
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    """In order for one turn, though not across turns."""
+    position: Mapped[int | None] = mapped_column(index=True)
+    """In the feed."""
+    turn_id: Mapped[str] = mapped_column(index=True)
+    type: Mapped[ChangeType]
+    created_at: Mapped[float] = mapped_column(default=time.time, index=True)
+    turn: Mapped[Turn | None]
+    """None once its conversation is deleted."""
+
+
+class DeliveryRow(Row):
+    """A change that an outlet has yet to take."""
+
+    __tablename__ = "deliveries"
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    outlet: Mapped[str] = mapped_column(primary_key=True)
+    turn_id: Mapped[str] = mapped_column(index=True)
+    task_queue: Mapped[str]
+    origin: Mapped[str | None]
+    attempts: Mapped[int] = mapped_column(default=0)
+    due_at: Mapped[float] = mapped_column(default=0, index=True)
+    error: Mapped[str | None]
 
 
 class WorkerRow(Row):

@@ -7,7 +7,7 @@ from sqlalchemy import Select, select
 
 from perdure.store import inbox, queue, requests
 from perdure.store.admission import Route
-from perdure.store.schema import QueueRow, TurnRow
+from perdure.store.schema import DeliveryRow, QueueRow, RequestRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.types.payloads import TurnInput
 
@@ -56,6 +56,18 @@ def under_way(tx: Transaction, route: Route) -> list[str]:
     """The turns that any worker takes on. A killed one seems alive for a while, so none is counted."""
     query = _live(route).where(TurnRow.status.in_(("queued", "running")), TurnRow.parent_id.is_(None))
     return list(tx.db.scalars(query.order_by(TurnRow.number)))
+
+
+def is_idle(tx: Transaction, route: Route) -> bool:
+    return tx.db.scalar(_live(route).limit(1)) is None
+
+
+def origins_in_use(tx: Transaction) -> set[str]:
+    live = select(RequestRow.plan).join(QueueRow, QueueRow.turn_id == RequestRow.turn_id)
+    unplanned = live.with_only_columns(RequestRow.body).where(RequestRow.plan.is_(None))
+    found = [*tx.db.scalars(live), *tx.db.scalars(unplanned)]
+    undelivered = tx.db.scalars(select(DeliveryRow.origin).distinct())
+    return {origin for origin in (*(each.origin for each in found if each), *undelivered) if origin}
 
 
 def _live(route: Route) -> Select[str]:

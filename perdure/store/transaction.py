@@ -12,8 +12,9 @@ from sqlalchemy.orm import Session
 
 from perdure.errors import Conflict, NotFound
 from perdure.settings import Settings
-from perdure.store.schema import ConversationRow, Row, TurnRow
+from perdure.store.schema import ChangeRow, ConversationRow, Row, TurnRow
 from perdure.text import digest
+from perdure.types.changes import ChangeType
 from perdure.types.events import Event
 from perdure.types.messages import ToolResult
 from perdure.types.payloads import TurnInput
@@ -53,6 +54,8 @@ class Transaction:
     appended: defaultdict[str, list[Event]] = field(default_factory=lambda: defaultdict(list))
     to_start: list[tuple[TurnRow, TurnInput]] = field(default_factory=list)
     to_signal: list[Signal] = field(default_factory=list)
+    changed: dict[str, ChangeType] = field(default_factory=dict)
+    """By turn, for the feed of changes. A delegated turn's root speaks for it."""
     _turns: dict[str, TurnRow] = field(default_factory=dict)
 
     def run(self, statement: Executable, values: Any = None) -> CursorResult[*tuple[Any, ...]]:
@@ -111,7 +114,7 @@ class Transaction:
             found += [id] if parent_id in found else []
         return [self.turn(id) for id in found[1:]]
 
-    def next_number(self, kind: type[TurnRow | ConversationRow]) -> int:
+    def next_number(self, kind: type[TurnRow | ConversationRow | ChangeRow]) -> int:
         if self.is_postgres:
             return self.db.scalars(select(Sequence(f"{kind.__tablename__}_numbers").next_value())).one()
         return (self.db.scalar(select(func.max(kind.number))) or 0) + 1

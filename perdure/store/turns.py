@@ -6,7 +6,7 @@ from sqlalchemy import ColumnElement, func, or_, select
 from sqlalchemy.orm import aliased
 
 from perdure.store import log, paging, queue, receipts, requests, waits, workers
-from perdure.store.schema import ConversationRow, LabelRow, RequestRow, TurnRow
+from perdure.store.schema import ConversationRow, DeliveryRow, LabelRow, RequestRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.types.turns import Page, ServiceStatus, Status, Turn, TurnFilter
 
@@ -39,6 +39,7 @@ def view(tx: Transaction, turn: TurnRow) -> Turn:
         questions=[question for each in members for question in waits.questions(each)],
         wakes_at=waits.wakes_at(turn),
         checkpoint=None if turn.end_reason else receipts.catch_up(tx, turn).as_checkpoint(),
+        no_worker=not (turn.end_reason or workers.count(tx, turn.task_queue)),
         last_event_id=log.last(tx, turn.id),
         late_results=[late for each in members for late in each.late_results or ()],
     )
@@ -79,6 +80,7 @@ def tally(tx: Transaction) -> dict[tuple[Status, str], int]:
 
 
 def service_status(tx: Transaction, temporal_address: str, temporal_ui_url: str | None) -> ServiceStatus:
+    failed = select(DeliveryRow.outlet + ": " + DeliveryRow.error).where(DeliveryRow.error.is_not(None))
     return ServiceStatus(
         temporal_address=temporal_address,
         temporal_ui_url=temporal_ui_url,
@@ -88,6 +90,8 @@ def service_status(tx: Transaction, temporal_address: str, temporal_ui_url: str 
         max_concurrent=tx.settings.max_concurrent,
         max_pending=tx.settings.max_pending,
         oldest_wait=queue.oldest_wait(tx),
+        undelivered=tx.db.scalars(select(func.count()).select_from(DeliveryRow)).one(),
+        delivery_error=tx.db.scalar(failed.order_by(DeliveryRow.number).limit(1)),
     )
 
 

@@ -30,6 +30,7 @@ def report(tx: Transaction, turn_id: str, report: Report) -> Standing:
     for wait in waits.values():
         if (is_back or wait not in (turn.waits or ())) and (event := _opened(tx, turn, wait)):
             log.announce(tx, turn, event)
+            tx.changed[turn.root_id or turn.id] = "turn.paused" if wait.kind == "pause" else "turn.waiting"
     has_slot = queue.want_slot(tx, turn, not waits, awake=True)
     _show(turn, list(waits.values()), has_slot)
     start = requests.start(tx, turn) if has_slot and report.needs_start else None

@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from sqlalchemy import ColumnElement, delete, func, select
+from pydantic import BaseModel
+from sqlalchemy import ColumnElement, delete, select
 
 from perdure.store.schema import WorkerRow
 from perdure.store.transaction import Transaction
@@ -18,8 +19,17 @@ SILENT_AFTER = 6
 FORGET_AFTER = 86_400
 
 
+class Presence(BaseModel, frozen=True):
+    """What a worker tells the others that have its home."""
+
+    for_terminal: bool
+    """Whether it lasts only as long as a terminal's work."""
+    keys: list[str]
+    """A digest of each provider's key that it has."""
+
+
 @contextmanager
-def living(home: Path, id: str) -> Iterator[None]:
+def living(home: Path, id: str, presence: Presence) -> Iterator[None]:
     """Hold a lock that only this process's end lets go of, so that others with this home can be sure of its death."""
     (home / "workers").mkdir(exist_ok=True)
     for old in (home / "workers").iterdir():
@@ -28,8 +38,19 @@ def living(home: Path, id: str) -> Iterator[None]:
                 old.unlink()
     with (home / "workers" / id).open("wb") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
+        file.write(presence.model_dump_json().encode())
+        file.flush()
         yield
         (home / "workers" / id).unlink(missing_ok=True)
+
+
+def here(home: Path) -> dict[str, Presence]:
+    """The home's live workers, by id."""
+    found: dict[str, Presence] = {}
+    for path in (home / "workers").glob("*"):
+        with suppress(OSError, ValueError):  # it is starting, or has left
+            found |= {} if _is_dead(path) else {path.name: Presence.model_validate_json(path.read_bytes())}
+    return found
 
 
 def beat(tx: Transaction, id: str, task_queue: str, catalogue: Catalogue, *, draining: bool, is_news: bool) -> None:
@@ -55,13 +76,24 @@ def fate(tx: Transaction, id: str) -> Literal["alive", "silent", "dead"]:
 
 def count(tx: Transaction, task_queue: str) -> int:
     """The workers that take work from this queue."""
-    return tx.db.scalars(select(func.count()).where(*_taking(task_queue))).one()
+    return len(_ids(tx, task_queue))
+
+
+def any_lasts(tx: Transaction) -> bool:
+    """Whether one of them is a service, which will be there after every terminal has closed."""
+    passing = {id for id, each in here(tx.settings.home).items() if each.for_terminal}
+    return bool(_ids(tx, tx.settings.task_queue) - passing)
 
 
 def catalogues(tx: Transaction, task_queue: str, but: str = "") -> list[Catalogue]:
     """What each of those workers has."""
     query = select(WorkerRow.catalogue).where(*_taking(task_queue), WorkerRow.id != but)
     return [catalogue for catalogue in tx.db.scalars(query) if catalogue]
+
+
+def _ids(tx: Transaction, task_queue: str) -> set[str]:
+    ids = tx.db.scalars(select(WorkerRow.id).where(*_taking(task_queue)))
+    return {id for id in ids if not _is_dead(tx.settings.home / "workers" / id)}
 
 
 def _taking(task_queue: str) -> list[ColumnElement[bool]]:

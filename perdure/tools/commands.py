@@ -9,6 +9,7 @@ from pathlib import Path
 
 from perdure.settings import Settings
 from perdure.text import clean, cut, redact
+from perdure.tools import sandbox
 from perdure.tools.output import PAGE, calls_folder, keep
 from perdure.tools.runner import PART
 from perdure.tools.terminal import render
@@ -39,7 +40,8 @@ def salvage(settings: Settings, key: str, *, whole: bool = False) -> ToolResult 
 
 
 def prune(settings: Settings, older_than: float) -> None:
-    """Delete the kept output of calls that finished more than `older_than` seconds ago."""
+    """Delete the kept output of calls that finished more than `older_than` seconds ago, and idle sandboxes."""
+    sandbox.prune(settings, older_than)
     for folder in calls_folder(settings).glob("*"):
         with suppress(FileNotFoundError):  # Another worker is pruning too.
             if folder.stat().st_mtime < time.time() - older_than and not is_running(folder):

@@ -34,7 +34,7 @@ class _Page(NamedTuple):
     """None if the file goes on, and is too large to count its lines."""
 
     def __str__(self) -> str:
-        if self.first == 1 and self.last == self.total:
+        if self.total == 1:
             return self.text
         of = f" of {self.total}" * bool(self.total)
         more = f" Read on with offset={self.last + 1}." * (self.last != self.total)
@@ -45,8 +45,8 @@ class _Page(NamedTuple):
 async def read_file(
     path: str, offset: int | None = None, limit: int | None = None, *, context: ToolContext
 ) -> str | ToolResult:
-    """Read a text file, image or PDF. Optional: offset (first line, from 1), limit (number of lines). Unless you \
-get the whole file, a last line in brackets says which lines these are."""
+    """Read a text file, image or PDF. Optional: offset (first line, from 1), limit (number of lines). A last line \
+in brackets says which lines these are, and is not part of the file."""
     if min(offset or 0, limit or 0) < 0:
         raise ToolError("offset and limit cannot be negative. The first line is 1.")
     first = min(offset or 1, sys.maxsize)

@@ -12,7 +12,7 @@ import threading
 from pathlib import Path
 
 from perdure.settings import Settings
-from perdure.tools import runner
+from perdure.tools import runner, sandbox
 from perdure.tools.base import ToolContext
 
 _NOBODY_THERE = {
@@ -29,11 +29,21 @@ _NOBODY_THERE = {
 _WAYS_TO_THE_USER = ("GPG_TTY", "SSH_ASKPASS", "SUDO_ASKPASS")
 
 
-def launch(folder: Path, command: str, timeout: float, context: ToolContext, *, background: bool) -> None:
+def launch(
+    folder: Path,
+    command: str,
+    timeout: float,
+    context: ToolContext,
+    *,
+    background: bool,
+    confined: sandbox.Confinement | None,
+) -> None:
     """Start the command, unless another attempt has.
 
     Nothing here awaits, so no cancellation can come between claiming the folder and starting the runner.
     """
+    settings = context.settings
+    environment = {name: value for name, value in without_our_own(settings).items() if name not in _WAYS_TO_THE_USER}
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix=".", dir=folder.parent))
     (draft / "wanted").touch()
@@ -55,27 +65,28 @@ def launch(folder: Path, command: str, timeout: float, context: ToolContext, *, 
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env=_environment(context.settings),
+            env=(sandbox.environment(environment, settings) if confined else environment) | _NOBODY_THERE,
             pass_fds=[running.fileno()],
             start_new_session=True,
         )
-    argv = [shutil.which("bash") or "/bin/sh"]
+    prefix, not_to_make = confined or ([], [])
+    argv = [*prefix, shutil.which("bash") or "/bin/sh"]
     store_url, import_path = context.settings.store_url, [os.path.realpath(entry) for entry in sys.path]
     job = (str(folder), str(context.workspace), argv, timeout, background, store_url, context.turn_id, import_path)
     secrets = [os.fsencode(secret) for secret in context.settings.secrets]
     assert process.stdin
     with process.stdin:
-        process.stdin.write(marshal.dumps((*job, secrets)))
+        process.stdin.write(marshal.dumps((*job, secrets, not_to_make)))
     threading.Thread(target=process.wait, name="perdure-reaper", daemon=True).start()
 
 
-def _environment(settings: Settings) -> dict[str, str]:
+def without_our_own(settings: Settings) -> dict[str, str]:
+    """The environment, less perdure's settings and secrets."""
     secrets = settings.credentials
     return {
         name: value
-        for name, value in os.environ.items()
+        for name, value in settings.environment.items()
         if not name.startswith(("PERDURE_", "OPENAI_", "ANTHROPIC_", "TEMPORAL_"))
-        and name not in _WAYS_TO_THE_USER
         and value != settings.database_url
         and not any(secret in value for secret in secrets)
-    } | _NOBODY_THERE
+    }

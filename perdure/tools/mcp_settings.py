@@ -1,8 +1,8 @@
 """Which MCP servers there are: those in the settings, and those in the `mcpServers` JSON that other programs use."""
 
 import json
-import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -63,9 +63,13 @@ def read_servers(settings: Settings) -> dict[str, ServerSettings]:
             continue
         try:
             # A key that we do not know is a slip in our own file, but another program's business in a shared one.
-            servers[name] = ServerSettings.model_validate(_expand(entry, origin), extra="forbid" if ours else "ignore")
+            servers[name] = ServerSettings.model_validate(
+                _expand(entry, origin, settings.environment), extra="forbid" if ours else "ignore"
+            )
         except ValidationError as error:
             raise SettingsError(f"{origin}: {explain(error)}.") from None
+        if servers[name].command and settings.folder != Path.cwd():
+            servers[name] = servers[name].model_copy(update={"cwd": settings.folder / (servers[name].cwd or "")})
     return servers
 
 
@@ -80,17 +84,17 @@ def _read_json(path: Path) -> dict[str, Any]:
     return servers
 
 
-def _expand(value: Any, origin: str) -> Any:
+def _expand(value: Any, origin: str, variables: Mapping[str, str]) -> Any:
     """Fill in each `${NAME}`, `${env:NAME}` and `${NAME:-default}` from the environment."""
 
     def variable(match: re.Match[str]) -> str:
         name, default = match.groups()
-        if default is None and name not in os.environ:
+        if default is None and name not in variables:
             raise SettingsError(f"{origin} uses ${{{name}}}, which is not set. Export it, or write ${{{name}:-}}.")
-        return os.environ.get(name) or default or ""
+        return variables.get(name) or default or ""
 
     if isinstance(value, dict):
-        return {key: _expand(each, origin) for key, each in value.items()}
+        return {key: _expand(each, origin, variables) for key, each in value.items()}
     if isinstance(value, list):
-        return [_expand(each, origin) for each in value]
+        return [_expand(each, origin, variables) for each in value]
     return re.sub(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}", variable, value) if isinstance(value, str) else value

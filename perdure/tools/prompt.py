@@ -9,7 +9,8 @@ from pathlib import Path
 from perdure.settings import Settings
 from perdure.text import clean, redact
 from perdure.tools.base import ToolError
-from perdure.tools.workspace import Workspace, git
+from perdure.tools.bounds import git
+from perdure.tools.workspace import Workspace
 
 NOTES = ("AGENTS.md", "CLAUDE.md")
 LONGEST_NOTES = 32_000

@@ -33,7 +33,7 @@ def main() -> None:
     running = int(sys.argv[1])
     os.set_inheritable(running, False)
     job = marshal.loads(sys.stdin.buffer.read())
-    folder, workspace, argv, timeout, background, store_url, turn_id, import_path, secrets = job
+    folder, workspace, argv, timeout, background, store_url, turn_id, import_path, secrets, not_to_make = job
     sys.path += import_path
     signals = catch_signals()
     pipe, pipe_end = os.pipe()
@@ -54,6 +54,9 @@ def main() -> None:
         if not status.startswith("exit"):
             command.end()
         command.drain()
+        # A background command may have run for hours, while the user made such a file.
+        for path in [] if background else filter(os.path.lexists, not_to_make):
+            command.set_aside(path)
     except OSError as error:
         command.signal_group(signal.SIGKILL)
         status = f"failed its output could not be saved: {error}"
@@ -154,6 +157,11 @@ class Command:
             self.wait(left)
         self.wait(0)
         self._save(self._held)
+
+    def set_aside(self, path: str) -> None:
+        aside = f"{path}.refused-{os.getpid()}"
+        os.replace(path, aside)
+        self._save(os.fsencode(f"\n[The sandbox lets no command make {path}, so it is now {aside}.]\n"))
 
     def signal_group(self, number: int) -> bool:
         try:

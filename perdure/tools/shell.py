@@ -11,6 +11,7 @@ from typing import Annotated
 from pydantic import Field
 
 from perdure.tools import background as in_background
+from perdure.tools import sandbox
 from perdure.tools.base import CHECK_FIRST, ToolContext, ToolError
 from perdure.tools.commands import is_running, read_output, salvage, with_note
 from perdure.tools.function import tool
@@ -34,19 +35,25 @@ async def shell(
     command: str,
     timeout: Annotated[float, Field(gt=0, le=LONGEST)] | None = None,
     background: bool = False,
+    unsandboxed: bool = False,
     *,
     context: ToolContext,
 ) -> ToolResult:
     """Run a bash command, and get its output. Each call is a new shell in the workspace: cd and variables do not \
 last. There is no terminal or input, so editors and prompts fail. timeout is in seconds (default 120). Long output is \
-cut for you. For a server or watcher, set background instead of using &: you get an id and a log to read."""
+cut for you. For a server or watcher, set background instead of using &: you get an id and a log to read. \
+Set unsandboxed only after a sandbox has got in the way."""
     if "\0" in command:
         raise ToolError("A command cannot hold a NUL character.")
     folder = calls_folder(context.settings) / context.idempotency_key
     # An attempt on another machine has nothing to list.
     listed = in_background.record(command, context) if background and (folder.exists() or not context.resumed) else None
+    is_sandboxed = context.settings.approval == "sandbox" and not unsandboxed
     if not context.resumed:
-        launch(folder, command, timeout or (LONGEST if background else DEFAULT_TIMEOUT), context, background=background)
+        where = (context.settings, context.workspace, context.conversation_id)
+        confined = await in_thread(lambda: sandbox.confine(*where)) if is_sandboxed else None
+        timeout = timeout or (LONGEST if background else DEFAULT_TIMEOUT)
+        launch(folder, command, timeout, context, background=background, confined=confined)
     if (folder / "running").exists():
         try:
             with suppress(TimeoutError):
@@ -60,6 +67,8 @@ cut for you. For a server or watcher, set background instead of using &: you get
     if result is None:
         lost = f"The outcome is unknown: the command was started on another machine, by a lost worker. {CHECK_FIRST}"
         return ToolResult(content=lost, outcome="unknown")
+    if result.outcome == "error" and is_sandboxed:
+        return ToolResult(content=with_note(result.content, sandbox.MAY_BE_WHY), outcome="error")
     if result.outcome != "interrupted":
         return result
     if listed and goes_on:

@@ -17,7 +17,7 @@ _BRIEF = {
     "sleep": "Wait for some seconds, or even days.",
     "write_file": "Create or overwrite a file.",
 }
-_ADVANCED = ("background", "context", "glob", "replace_all")
+_ADVANCED = ("background", "context", "glob", "replace_all", "unsandboxed")
 
 
 def specs_for(model: str, specs: Iterable[ToolSpec]) -> list[ToolSpec]:

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from perdure.errors import SettingsError
-from perdure.settings import Settings
+from perdure.settings import Settings, split_rule
 from perdure.text import digest, redact
 from perdure.tools.agent import Agent
 from perdure.tools.base import Tool, describe
@@ -71,6 +71,9 @@ class Toolbox:
             raise SettingsError(f"The name {taken[0]!r} belongs to an MCP server. Rename the tool or the server.")
         approved = [name for name in settings.approvals if not name.startswith(prefixes)]
         _require_known("approvals", approved, {*self._tools, *BUILT_IN})
+        for setting, rules in (("allow", settings.allow), ("deny", settings.deny)):
+            named = [name for name, _ in map(split_rule, rules) if "*" not in name and not name.startswith(prefixes)]
+            _require_known(setting, named, {*self._tools, *BUILT_IN})
         for name, spec in self._specs.items():
             needed = [each for each in spec.tools if not each.startswith(prefixes)]
             _require_known(f"the agent {name}", needed, {*self._tools, *BUILT_IN})
@@ -150,7 +153,7 @@ def _by_name(found: list[tuple[str, Tool]]) -> dict[str, Tool]:
 
 
 def _load(source: str, settings: Settings) -> list[Tool | Agent[Any]]:
-    _make_importable(Path.cwd())
+    _make_importable(settings.folder)
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
     except (Exception, SystemExit) as error:

@@ -1,15 +1,15 @@
 """Which files the file tools may touch."""
 
 import os
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from perdure.settings import FILES, Settings
-from perdure.tools import names
+from perdure.tools import bounds, names, rules
 from perdure.tools.base import ToolError
+from perdure.tools.bounds import git
 from perdure.tools.disk import regular
 
 IGNORED = "ignored by git (give one as path to look in it)"
@@ -28,16 +28,20 @@ class Listing:
 
 
 class Workspace:
-    """A turn's folder and `read_paths`, less perdure's home and settings files. A link counts as what it points to."""
+    """A turn's folder, `read_paths` and `writable_paths`, less perdure's home and settings files, and less what the
+    sandbox or a rule forbids. A link counts as what it points to."""
 
     def __init__(self, settings: Settings, root: Path) -> None:
-        self.root = _real(root)
-        private = [_real(Path(path)) for path in (settings.home, settings.mcp_config, *FILES) if path]
+        self.root = bounds.real(root)
+        private = [bounds.real(Path(path)) for path in (settings.home, settings.mcp_config, *FILES) if path]
+        self._settings, self._is_sandboxed = settings, settings.approval == "sandbox"
+        private += bounds.hidden(settings, self.root) if self._is_sandboxed else []
         # Folded, since many file systems take .ENV for .env. A home that holds the workspace does not hide it.
         self._private = tuple(_prefix(path).casefold() for path in private)
         self._private_inside = tuple(_prefix(path).casefold() for path in private if path not in self.root.parents)
         self._inside = _prefix(self.root)
-        self._readable = tuple(_prefix(_real(path)) for path in settings.read_paths)
+        self._writable = (self._inside, *(_prefix(bounds.real(path)) for path in settings.writable_paths))
+        self._readable = (*self._writable, *(_prefix(bounds.real(path)) for path in settings.read_paths))
 
     def locate(self, path: str, *, writing: bool = False) -> Path:
         """Where `path` really is. It need not exist."""
@@ -47,8 +51,8 @@ class Workspace:
         if refusal := self._refusal(real):
             hint = f", which is {self.root}.{self._hint(path)}" if refusal == _OUTSIDE else "."
             raise ToolError(f"{path} is {refusal}{hint}")
-        if writing and not _prefix(real).startswith(self._inside):
-            raise ToolError(f"{path} is {_OUTSIDE}, in a folder that may only be read.")
+        if writing:
+            self._require_writable(path, real)
         return real
 
     def existing(self, path: str, *, writing: bool = False) -> Path:
@@ -95,8 +99,18 @@ class Workspace:
         except OSError as error:
             raise ToolError(f"{path}: {error.strerror}.") from None
 
+    def _require_writable(self, path: str, real: Path) -> None:
+        if not _prefix(real).startswith(self._writable):
+            raise ToolError(f"{path} is {_OUTSIDE}, in a folder that may only be read.")
+        # Again, since an earlier call of the same reply may have made a link.
+        if rule := rules.denial("write_file", real, self.root, self._settings.deny):
+            raise ToolError(f"{path} is denied by the rule {rule}.")
+        fixed = bounds.read_only(self._settings, self.root) if self._is_sandboxed else []
+        if _prefix(real).casefold().startswith(tuple(_prefix(each).casefold() for each in fixed)):
+            raise ToolError(f"{path} is read-only in the sandbox, since it could run code outside it. Ask the user.")
+
     def _resolve(self, path: str) -> Path:
-        return _real(self.root / os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises on ~$report.docx
+        return bounds.real(self.root / os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises on ~$report.docx
 
     def _hint(self, path: str) -> str:
         found = Listing()
@@ -104,7 +118,7 @@ class Workspace:
             self._walk(self.root, found, ask_git=True)
             # Its neighbours count even where git ignores them, or they are in `read_paths`.
             beside = _first_missing(self._resolve(path)).parent.iterdir()
-            found.files += [self.name(each) for each in beside if not self._refusal(_real(each))]
+            found.files += [self.name(each) for each in beside if not self._refusal(bounds.real(each))]
         folders = {name.rpartition("/")[0] for name in found.files}
         folders |= {str(above) for folder in folders for above in Path(folder).parents if not above.is_absolute()}
         meant = names.nearest(path, [*found.files, *sorted(folders - {"", "."})])
@@ -119,8 +133,8 @@ class Workspace:
             path = folder / name
             try:
                 if path.parent not in parents:
-                    parents[path.parent] = _real(path.parent)
-                real = _real(path) if path.is_symlink() else parents[path.parent] / path.name
+                    parents[path.parent] = bounds.real(path.parent)
+                real = bounds.real(path) if path.is_symlink() else parents[path.parent] / path.name
                 if refusal := self._refusal(real):
                     found.skip(self.name(path) + "/" * real.is_dir(), refusal)
                 elif real.is_file():
@@ -140,18 +154,8 @@ class Workspace:
         private = self._private_inside if inside else self._private
         if text.casefold().startswith(private) or (real.name.casefold() in FILES and not real.is_dir()):
             return _PRIVATE
-        return None
-
-
-def git(folder: Path, *arguments: str) -> str:
-    """What git prints: nothing outside a repository, or with no git."""
-    # A repository's own settings can name a program as fsmonitor, and a read-only tool must not run it.
-    command = ["git", "-c", "core.fsmonitor=false", *arguments]
-    try:
-        done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=20)
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return os.fsdecode(done.stdout).removesuffix("\n")
+        rule = self._settings.deny and rules.denial("read_file", real, self.root, self._settings.deny)
+        return f"denied by the rule {rule}" if rule else None
 
 
 def _listed_by_git(folder: Path, *options: str) -> list[str]:
@@ -165,9 +169,3 @@ def _first_missing(real: Path) -> Path:
 
 def _prefix(folder: Path) -> str:
     return f"{folder}/".replace("//", "/")
-
-
-def _real(path: Path) -> Path:
-    # Twice: at a loop of links, realpath gives up and leaves the links in the rest of the path unresolved.
-    real = os.path.realpath(path)
-    return Path(os.path.realpath(real))

@@ -50,7 +50,7 @@ class Plan(BaseModel, frozen=True):
     system_prompt: str
     tools: list[str]
     workspace: str
-    approval: Literal["ask", "auto", "waived"]
+    approval: Literal["ask", "auto", "waived", "sandbox"]
     metadata: dict[str, JsonValue]
     limits: Limits
     agent: str | None = None
@@ -65,6 +65,12 @@ class Plan(BaseModel, frozen=True):
     describes_project: bool = False
     """Whether the conversation's own description of the project is yet to replace `system_prompt`."""
     ephemeral: bool = False
+    sandbox: bool = False
+    allow: list[str] = []
+    deny: list[str] = []
+    outlets: list[str] = []
+    """Those that are told of its changes."""
+    origin: str | None = None
     depth: int = 0
     """How many turns are above a delegated one."""
     # The rest is known once the turn has its conversation.
@@ -98,7 +104,9 @@ class TurnInput(TurnRequest, frozen=True):
     @classmethod
     def preview(cls, request: TurnRequest) -> "TurnInput":
         """For a turn that the store has accepted, and so holds whole."""
-        return cls(message=cut(request.message, INLINE_CHARS), conversation_id=request.conversation_id)
+        return cls(
+            message=cut(request.message, INLINE_CHARS), conversation_id=request.conversation_id, origin=request.origin
+        )
 
 
 class Begin(BaseModel, frozen=True):

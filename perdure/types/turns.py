@@ -4,12 +4,13 @@ import json
 import re
 import secrets
 from datetime import datetime
-from typing import Annotated, Generic, Literal, TypeVar, get_args
+from typing import Annotated, Any, Generic, Literal, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue
+from pydantic.json_schema import SkipJsonSchema
 
 from perdure.text import clean
-from perdure.types.messages import AttachmentRef, Message, ToolCall, ToolSpec, Usage
+from perdure.types.messages import AttachmentRef, Message, Omittable, ToolCall, ToolSpec, Usage
 from perdure.types.schemas import checked
 
 MAX_MESSAGE_BYTES = 1024 * 1024
@@ -118,13 +119,19 @@ class TurnRequest(BaseModel, frozen=True):
     """Narrows the worker's tools to these."""
     workspace: Line | None = None
     """A folder under the configured workspace."""
-    approval: Literal["ask", "auto"] | None = None
-    """`auto` waives every `ask` approval of this turn, but none that needs an operator."""
+    approval: Literal["ask", "auto", "sandbox"] | None = None
+    """`auto` waives this turn's `ask` approvals, but none that needs an operator. `sandbox` confines it instead."""
     max_steps: Budget | None = None
     max_tokens: Budget | None = None
     max_seconds: Annotated[float, Field(ge=0, le=10**9)] | None = None
     max_cost: Annotated[float, Field(ge=0, le=10**9)] | None = None
     """In dollars, with the turn's children. It is refused for a model with no price."""
+    origin: SkipJsonSchema[Omittable[Id]] = None
+    """perdure's own: names the folder, settings and environment of the turn's terminal, which are in the home."""
+
+    def choices(self) -> dict[str, Any]:
+        """As arguments for `Client.start`."""
+        return {name: value for name, value in self if name != "origin"}
 
 
 class Approval(BaseModel, frozen=True):
@@ -239,6 +246,8 @@ class Turn(BaseModel, frozen=True):
     """The turn made from steering messages that came too late for this one."""
     last_event_id: int
     """The newest event in this turn's log: follow from here to see only what happens next."""
+    no_worker: bool = False
+    """Whether it is unfinished, and no worker is there to carry it on."""
     late_results: list[LateResult] = []
     commands: list[Command] = []
     """Those in the background that this process's home knows of."""
@@ -279,3 +288,7 @@ class ServiceStatus(BaseModel, frozen=True):
     max_pending: int
     oldest_wait: float
     """Seconds since the oldest pending turn was accepted."""
+    undelivered: int = 0
+    """Deliveries that `notify` or the webhook has yet to take."""
+    delivery_error: str | None = None
+    """Why the oldest of those that have failed did."""

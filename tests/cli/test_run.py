@@ -96,18 +96,6 @@ async def test_a_pause_exits_3_and_retry_can_change_the_model(client, model, per
     assert [request.body["model"] for request in model.requests] == ["typo", "right"]
 
 
-async def test_detach_needs_a_worker_and_leaves_nothing_without_one(project, model, perdure):
-    model.script(say("Done."))
-
-    refused = await perdure("run", "--detach", "Go.", code=2)
-    async with project.client(shutdown_grace=0) as client:
-        assert (await client.turns()).items == []
-        turn_id = (await perdure("run", "--detach", "Go.")).stdout.strip()
-        assert (await client.result(turn_id)).answer == "Done."
-
-    assert "turns attach" in refused.stderr and "serve" in refused.stderr
-
-
 async def test_with_no_worker_it_says_so_and_waits_for_one(project, model):
     model.script(say("At last."))
     run = project.spawn("run", "Go.")

@@ -50,6 +50,13 @@ def upgrade() -> None:
     _table("asks", {"turn_id": Text, "number": BigInteger}, {"attempt_from": BigInteger, "failures": BigInteger}, asked)
     keys, sent = {"turn_id": Text, "signal": Text, "key": Text}, {"payload": Text, "unsent_since": Double}
     _table("inbox", keys, {"number": BigInteger, "taken": Boolean}, sent, "unsent_since")
+    change, placed = {"turn_id": Text, "type": Text, "created_at": Double}, {"position": BigInteger, "turn": Text}
+    _table("changes", {"number": BigInteger}, change, placed, "position", "turn_id", "created_at")
+    if op.get_bind().dialect.name == "postgresql":
+        op.execute("CREATE SEQUENCE changes_numbers")
+    due = {"turn_id": Text, "task_queue": Text, "attempts": BigInteger, "due_at": Double}
+    named = {"number": BigInteger, "outlet": Text}
+    _table("deliveries", named, due, {"origin": Text, "error": Text}, "turn_id", "due_at")
 
     for at, turn in enumerate(_select("turns WHERE end_reason IS NULL ORDER BY place = 'running' DESC, number")):
         _take_over(turn, at)

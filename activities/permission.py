@@ -1,0 +1,38 @@
+"""Whether a call runs, asks or is refused: by the rules, the settings, its tool and the turn's mode."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from perdure.settings import Settings
+from perdure.tools import Tool, rules
+from perdure.tools.base import Approval
+from perdure.tools.toolbox import BUILT_IN
+from perdure.types.payloads import Plan
+
+_CONFINED = [BUILT_IN[name] for name in ("shell", *rules.WRITERS)]
+
+
+def by_mode(tool: Tool, plan: Plan) -> Approval:
+    """For a tool of which neither the settings nor its decorator speak."""
+    is_confined = plan.approval == "sandbox" and tool in _CONFINED
+    return "auto" if plan.approval in ("auto", "waived") or tool.read_only or is_confined else "ask"
+
+
+def ruling(tool: Tool, arguments: str, plan: Plan, settings: Settings) -> rules.Ruling:
+    """`arguments` are as the tool will get them. What a person saves in mid-turn counts from the next step."""
+    allow = [*plan.allow, *rules.saved(settings)] if plan.approval in ("ask", "sandbox") else plan.allow
+    return rules.judge(tool.name, json.loads(arguments or "{}"), Path(plan.workspace), allow, settings.deny)
+
+
+def approval(
+    wanted: Approval, ruled: rules.Ruling, tool: Tool, arguments: str, plan: Plan
+) -> Literal["ask", "operator"] | None:
+    """No rule lets a command out of the sandbox, and nothing waives an operator, or a doubt about a denial."""
+    is_waived = plan.approval == "waived"
+    leaves = plan.sandbox and tool is BUILT_IN["shell"] and json.loads(arguments).get("unsandboxed")
+    if wanted == "operator":
+        return "operator"
+    if ruled.in_doubt or (leaves and not is_waived):
+        return "ask"
+    return None if wanted == "auto" or ruled.allowed or is_waived else "ask"

@@ -1,0 +1,44 @@
+"""Asking before a folder's settings load code or move an endpoint. A script is not asked: it has chosen its folder."""
+
+import json
+import re
+import sys
+import termios
+from pathlib import Path
+
+import platformdirs
+
+from perdure.cli import asking, screen
+from perdure.errors import SettingsError
+from perdure.settings import folder_entries, read_text
+from perdure.text import digest, headline
+
+_RISKY = re.compile(
+    r"tools|notify|home|models|mcp_(servers|config)|\w+_binary|(\w+_)?base_url|(database|webhook)_url"
+    r"|temporal_(address|plugins|profile|config_file|env)"
+)
+_MAY_HOLD_SECRETS = {"models", "mcp_servers", "database_url", "webhook_url", "temporal_env"}
+
+
+def require() -> None:
+    if not asking.can_ask():
+        return
+    risky = [entry for entry in folder_entries() if _RISKY.fullmatch(entry.name)]
+    named = [Path(str(entry.value)).expanduser() for entry in risky if entry.name == "mcp_config"]
+    content = [[entry[:2] for entry in risky], [read_text(path) for path in named if path.is_file()]]
+    mark = digest(json.dumps(content, default=str, sort_keys=True))
+    # Not in the home, which the folder's own settings can move.
+    record = platformdirs.user_state_path("perdure") / "trusted" / digest(ascii(Path.cwd()))
+    if not risky or (record.exists() and record.read_text() == mark):
+        return
+    changed = "have changed, and " * record.exists()
+    screen.note(f"The settings in {Path.cwd()} {changed}can run code as you, or send your key elsewhere:", "yellow")
+    for entry in risky:
+        value = "…" if entry.name in _MAY_HOLD_SECRETS else re.sub("//[^/]*@", "//…@", headline(str(entry.value), 200))
+        screen.note(f"  {entry.origin}: {entry.name} = {value}", "")
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed before the question is no answer to it
+    screen.err.print("Trust this folder? [y/N] ", style="bold", end="")
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise SettingsError("Nothing was run. To ignore them, run perdure from elsewhere with PERDURE_WORKSPACE set.")
+    record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    record.write_text(mark)

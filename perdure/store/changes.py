@@ -1,0 +1,75 @@
+"""The feed of changes. Each is written in the transaction that changes its turn, and given its position later.
+
+Transactions on PostgreSQL commit in any order, so a reader that went by their numbers could pass one that had yet to
+appear. Positions are given only to rows that have appeared, by one transaction at a time, which no turn waits for.
+"""
+
+import re
+import time
+
+from sqlalchemy import delete, func, select, update
+
+from perdure.errors import InvalidRequest
+from perdure.store import turns
+from perdure.store.schema import ChangeRow, DeliveryRow, RequestRow
+from perdure.store.transaction import Transaction
+from perdure.text import digest
+from perdure.types.changes import Change
+
+PAGE = 100
+
+
+def flush(tx: Transaction) -> None:
+    """Record what this transaction did to turns, as they stand at its end."""
+    for turn_id, type in tx.changed.items():
+        turn, request = tx.turn(turn_id), tx.db.get_one(RequestRow, turn_id)
+        number = tx.next_number(ChangeRow)
+        tx.db.add(ChangeRow(number=number, turn_id=turn_id, type=type, turn=turns.view(tx, turn)))
+        outlets = request.plan.outlets if request.plan else []
+        for outlet in {*outlets, *(() if request.plan and request.body.origin else tx.settings.outlets)}:
+            where = {"turn_id": turn_id, "task_queue": turn.task_queue, "origin": request.body.origin}
+            tx.db.add(DeliveryRow(number=number, outlet=outlet, **where))
+
+
+def has_unplaced(tx: Transaction) -> bool:
+    return tx.db.scalar(select(ChangeRow.number).where(ChangeRow.position.is_(None)).limit(1)) is not None
+
+
+def place(tx: Transaction) -> None:
+    if tx.lock("changes", wait=False):
+        unplaced = select(ChangeRow).where(ChangeRow.position.is_(None)).order_by(ChangeRow.number).limit(10 * PAGE)
+        for position, number in enumerate(tx.db.scalars(unplaced.with_only_columns(ChangeRow.number)), last(tx) + 1):
+            tx.run(update(ChangeRow).where(ChangeRow.number == number).values(position=position))
+
+
+def last(tx: Transaction) -> int:
+    return tx.db.scalar(select(func.max(ChangeRow.position))) or 0
+
+
+def page(tx: Transaction, after: int) -> list[Change]:
+    later = select(ChangeRow).where(ChangeRow.position > after, ChangeRow.turn.is_not(None))
+    return [view(row) for row in tx.db.scalars(later.order_by(ChangeRow.position).limit(PAGE))]
+
+
+def view(row: ChangeRow) -> Change:
+    """The id has more than the position, so that a receiver can tell the changes of two stores apart."""
+    id = f"{row.position}-{digest(row.turn_id, repr(row.created_at))[:12]}"
+    return Change.model_validate({"id": id, "type": row.type, "created_at": row.created_at, "turn": row.turn})
+
+
+def position_of(id: str) -> int:
+    if not (found := re.fullmatch("([0-9]{1,18})(-[0-9a-f]{12})?", id)):
+        raise InvalidRequest(f"after: {id[:100]!r} is not the id of a change. Give one, or `now`, or leave it out.")
+    return int(found[1])
+
+
+def forget(tx: Transaction, turn_id: str) -> None:
+    """The rows stay, empty, so that no position is given twice."""
+    tx.run(update(ChangeRow).where(ChangeRow.turn_id == turn_id).values(turn_id="", turn=None))
+    tx.run(delete(DeliveryRow).where(DeliveryRow.turn_id == turn_id))
+
+
+def prune(tx: Transaction) -> None:
+    """Drop the old changes that nothing waits to deliver. The newest stays, to count on from."""
+    old = (ChangeRow.created_at < time.time() - tx.settings.event_retention, ChangeRow.position < last(tx))
+    tx.run(delete(ChangeRow).where(*old, ChangeRow.number.not_in(select(DeliveryRow.number))))

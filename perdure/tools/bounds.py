@@ -1,0 +1,99 @@
+"""What the sandbox keeps from commands and file tools alike: the hidden paths, and the read-only ones."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+from perdure.settings import FILES, Settings, is_secret
+
+_CREDENTIALS = """
+    .ssh .aws .azure .gnupg .kube .docker .oci .netrc .pgpass .my.cnf .npmrc .pypirc .git-credentials .vault-token
+    .password-store .terraform.d/credentials.tfrc.json .cargo/credentials .cargo/credentials.toml .gem/credentials
+    .m2/settings.xml .gradle/gradle.properties .cache/huggingface/token .cache/huggingface/stored_tokens .claude
+    .claude.json .codex .config/gcloud .config/gh .config/glab-cli .config/git/credentials .config/op .config/rclone
+    .config/temporalio .local/share/keyrings .mozilla .config/google-chrome .config/chromium .bash_history .zsh_history
+    /etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/ssh /etc/ssl/private
+""".split()  # noqa: SIM905
+_ALSO_SECRET = re.compile("credential|passw|passphrase|(^|_)(pat|pass|dsn|jwt)($|_)|._pwd$|webhook", re.IGNORECASE)
+_SECRET_VALUE = re.compile(r"://[^/\s]*:[^/\s]+@|PRIVATE KEY-----|^(sk-|gh[pousr]_|github_pat_|glpat-|xox[bap]-|AKIA)")
+# The system's own comes first: a sandboxed command can put a `git` into an activated virtual environment.
+_GIT = shutil.which("git", path=os.defpath) or "git"
+
+
+def hidden(settings: Settings, workspace: Path) -> list[Path]:
+    """What cannot be read. Not all of it exists."""
+    stores = [settings.home, platformdirs.user_state_path("perdure"), *(Path.home() / name for name in _CREDENTIALS)]
+    dotenvs = [
+        settings.folder / ".env",
+        *(each for depth in range(3) for each in workspace.glob("*/" * depth + ".env")),
+    ]
+    holding = [path for path in _settings_files(settings, workspace) if _holds_a_secret(path, settings)]
+    return [real(path) for path in (*stores, *filter(os.path.isfile, dotenvs), *holding)]
+
+
+def read_only(settings: Settings, workspace: Path) -> list[Path]:
+    """What would be run outside the sandbox if it could be changed. Not all of it exists."""
+    modules = [Path(source) if source.endswith(".py") else _module(source, settings) for source in settings.tools]
+    ours = [Path(__file__).parents[1] / name for name in (".", "workflows", "activities", "worker")]
+    programs = [*ours, Path(sys.prefix), Path(sys.base_prefix), platformdirs.user_cache_path("perdure")]
+    paths = [*_settings_files(settings, workspace), *modules, *programs, *_git_controls(workspace)]
+    found = [real(settings.folder / path.expanduser()) for path in paths]
+    return [path for path in found if not workspace.is_relative_to(path)]
+
+
+def looks_secret(name: str, value: str) -> bool:
+    by_name = is_secret(re.sub("AUTHOR(?!I)", "", name)) or _ALSO_SECRET.search(name)
+    return bool(by_name or _SECRET_VALUE.search(value))
+
+
+def git(folder: Path, *arguments: str) -> str:
+    """What git prints: nothing outside a repository, or with no git."""
+    # A repository's own settings can name a program as fsmonitor, and a read-only tool must not run it.
+    command = [_GIT, "-c", "core.fsmonitor=false", *arguments]
+    try:
+        done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=20)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return os.fsdecode(done.stdout).removesuffix("\n")
+
+
+def real(path: Path) -> Path:
+    # Twice: at a loop of links, realpath gives up and leaves the links in the rest of the path unresolved.
+    return Path(os.path.realpath(os.path.realpath(path)))
+
+
+def _settings_files(settings: Settings, workspace: Path) -> list[Path]:
+    named = [folder / name for folder in {settings.folder, workspace} for name in FILES]
+    return [path for path in (*named, settings.mcp_config) if path and not path.is_dir()]
+
+
+def _holds_a_secret(path: Path, settings: Settings) -> bool:
+    with suppress(OSError):
+        text = path.read_text(errors="replace") if path.is_file() else ""
+        return any(secret in text for secret in settings.secrets)
+    return False
+
+
+def _module(name: str, settings: Settings) -> Path:
+    """A module's file, or the whole package that it is in."""
+    top = name.partition(".")[0]
+    loaded = Path(getattr(sys.modules.get(top), "__file__", None) or settings.folder / top)
+    return loaded.parent if loaded.name == "__init__.py" else loaded
+
+
+def _git_controls(workspace: Path) -> list[Path]:
+    """The hooks and settings of the repository and its submodules, and the files that say where those are."""
+    said = git(workspace, "rev-parse", "--git-dir", "--git-common-dir", "--git-path", "hooks").splitlines()
+    own = workspace / ".git"
+    folders = {own, *(workspace / line for line in said[:2])}
+    folders |= {head.parent for each in folders for kind in ("modules/*", "modules/*/*", "worktrees/*")
+                for head in each.glob(f"{kind}/HEAD") if head.with_name("index").exists()}  # fmt: skip
+    controls = [each / name for each in folders if each.is_dir() for name in ("hooks", "config", "commondir")]
+    controls += [path for each in folders if (path := each / "config.worktree").exists()]
+    return [*controls, *(workspace / line for line in said[2:]), *[own] * own.is_file()]

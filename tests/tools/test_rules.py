@@ -1,0 +1,103 @@
+from pathlib import Path
+
+import pytest
+
+from perdure.errors import SettingsError
+from perdure.settings import Settings
+from perdure.tools import Toolbox, rules
+
+ALLOW = ["shell(pytest *)", "shell(git status)", "shell(tail *)", "edit_file(docs/*)"]
+DENY = ["shell(rm *)", "shell(git push *)"]
+
+
+def judge(command, allow=(), deny=()):
+    return rules.judge("shell", {"command": command}, Path("/w"), allow, deny)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "pytest",
+        "pytest -k 'a; rm x' tests/test_*.py",
+        'pytest  -k "a and (b)" 2>&1 | tail -5',
+        "git status && pytest >/dev/null # $(rm x)",
+        "pytest \\\n  -q",
+    ],
+)
+def test_a_command_whose_every_part_is_allowed_runs(command):
+    assert judge(command, ALLOW, DENY) == rules.Ruling(allowed=True)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"pytest{joiner}rm x" for joiner in ("; ", " && ", " || ", " | ", " & ", "\n", " |& ")),
+        *("pytest $(rm x)", "pytest `rm x`", 'pytest "$(rm x)"', "pytest <(rm x)", "pytest ${X:=y}", "pytest $X"),
+        *("pytest > ~/.bashrc", "pytest >> a", "pytest &> a", "> a pytest", "pytest >&a", "pytest >/dev/null/../../a"),
+        *("pytest <<EOF\n`rm x`\nEOF", "PATH=. pytest", "PATH=.; pytest", "pytest() { rm x; }; pytest", "pytest 'a"),
+        *("pytest-evil", "./pytest", "'pytest /../x'", "git status --short", "git status >/dev/null -s", "", "# a"),
+        *("pytest \\ #; rm x", "pytest\r#; rm x", "pytest a#; rm x", "pytest\n\\rm x", "pytest \\\n\nrm x"),
+    ],
+)
+def test_anything_else_asks(command):
+    assert not judge(command, ALLOW).allowed
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *("rm x", "ls; rm x", "echo $(rm x)", "/bin/rm x", "\\rm x", "r''m x", "A=b rm x", "if true; then rm x; fi"),
+        *("sudo -u me rm x", "ls | xargs rm", "find . -exec rm {} +", "bash -lc 'ls && rm x'", "eval rm x"),
+        *("timeout 5 env A=b sh -c 'git push'", "git  'push' origin", "git >log push", "(cd a; rm x) &"),
+    ],
+)
+def test_a_denied_part_wins(command):
+    assert judge(command, ["shell"], DENY).denied_by in DENY
+
+
+@pytest.mark.parametrize("command", ["$X x", "git $X", "echo rm x | sh", "/bin/r? x", "{rm,x}", "$'rm' x", "ls 'a"])
+def test_what_may_hide_a_denied_part_is_in_doubt(command):
+    assert judge(command, ["shell"], DENY).in_doubt and not judge(command).in_doubt
+
+
+@pytest.mark.parametrize("command", ["echo rm x > a", "ls $HOME", "git pull", "[ -f a ] && cat <<'E'\n`a`\nE"])
+def test_a_deny_rule_leaves_other_commands_alone(command):
+    assert judge(command, deny=DENY) == rules.Ruling()
+
+
+def test_a_path_counts_as_where_it_leads(tmp_path):
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/link").symlink_to("../src")
+
+    def edit(path, tool="edit_file", deny=()):
+        return rules.judge(tool, {"path": path}, tmp_path, ALLOW, deny)
+
+    assert all(edit(path).allowed for path in ("docs/a.md", "./docs/a/b.md", f"{tmp_path}/docs/a"))
+    assert not any(edit(path).allowed for path in ("docs/../a", "docs/link/a", "src/docs/a", "docs2/a"))
+    assert edit("docs/link/a", "write_file", ["edit_file(src)"]).denied_by == "edit_file(src)"
+
+
+@pytest.mark.parametrize(
+    ("command", "offered"),
+    [
+        ("pytest -q a | tail -3", ["shell(pytest *)", "shell(tail *)"]),
+        ("git commit -m 'a b'", ["shell(git commit *)"]),
+        ("python -m pytest -q", ["shell(python -m pytest *)"]),
+        ("rm -rf build", ["shell(rm -rf build)"]),
+        ("git -C a status", ["shell(git -C a status)"]),
+        ("rm *.pyc", []),
+        ("pytest > a", []),
+    ],
+)
+def test_the_rule_on_offer_is_narrow_and_allows_its_command(command, offered):
+    assert rules.suggest("shell", {"command": command}) == offered
+    assert judge(command, offered).allowed == bool(offered)
+
+
+def test_a_slip_in_a_rule_is_an_error(workspace, monkeypatch):
+    monkeypatch.setenv("PERDURE_ALLOW", "shell(echo a,b), shell(ls *)")
+    assert Settings.load().allow == ["shell(echo a,b)", "shell(ls *)"]
+    for rule, said in (("shell(ls", "not a rule"), ("Bash(ls *)", "only shell"), ("shel", "Did you mean 'shell'")):
+        monkeypatch.setenv("PERDURE_DENY", rule)
+        with pytest.raises(SettingsError, match=said):
+            Toolbox(Settings.load())
