@@ -1,6 +1,7 @@
 """All that runs beside a Temporal worker to make it a perdure worker, whether the worker is ours or a team's own."""
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
@@ -63,7 +64,10 @@ class Runtime:
                 deps=self._deps,
             )
             self.activities.connect(services)
-            presence = workers.Presence(for_terminal=self._for_terminal, keys=origins.key_marks(settings))
+            keys = origins.key_marks(settings)
+            presence = workers.Presence(
+                for_terminal=self._for_terminal, keys=keys, task_queue=settings.task_queue, outlets=settings.outlets
+            )
             stack.enter_context(workers.living(settings.home, services.worker_id, presence))
             await self.report(services)
             await sweeper.take_over(services, cluster)

@@ -10,7 +10,7 @@ import time
 from sqlalchemy import delete, func, select, update
 
 from perdure.errors import InvalidRequest
-from perdure.store import turns
+from perdure.store import turns, workers
 from perdure.store.schema import ChangeRow, DeliveryRow, RequestRow
 from perdure.store.transaction import Transaction
 from perdure.text import digest
@@ -25,10 +25,19 @@ def flush(tx: Transaction) -> None:
         turn, request = tx.turn(turn_id), tx.db.get_one(RequestRow, turn_id)
         number = tx.next_number(ChangeRow)
         tx.db.add(ChangeRow(number=number, turn_id=turn_id, type=type, turn=turns.view(tx, turn)))
-        outlets = request.plan.outlets if request.plan else []
-        for outlet in {*outlets, *(() if request.plan and request.body.origin else tx.settings.outlets)}:
-            where = {"turn_id": turn_id, "task_queue": turn.task_queue, "origin": request.body.origin}
-            tx.db.add(DeliveryRow(number=number, outlet=outlet, **where))
+        for outlet, origin in _outlets(tx, request, turn.task_queue).items():
+            tx.db.add(
+                DeliveryRow(number=number, outlet=outlet, turn_id=turn_id, task_queue=turn.task_queue, origin=origin)
+            )
+
+
+def _outlets(tx: Transaction, request: RequestRow, task_queue: str) -> dict[str, str | None]:
+    """Each, with the origin whose settings have its address. A service hears of all turns, a terminal of its own."""
+    plan, here = request.plan, workers.here(tx.settings.home).values()
+    services = (each for each in here if each.task_queue == task_queue and not each.for_terminal)
+    ours = [] if plan and plan.origin else tx.settings.outlets
+    anybodys: dict[str, str | None] = dict.fromkeys([*ours, *(outlet for each in services for outlet in each.outlets)])
+    return anybodys | (dict.fromkeys(plan.outlets, plan.origin) if plan else {})
 
 
 def has_unplaced(tx: Transaction) -> bool:

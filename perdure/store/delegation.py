@@ -46,7 +46,9 @@ def _plan(tx: Transaction, parents: Plan, order: ToolOrder, agents: Plan | None)
         limits = agents.limits.model_copy(
             update={name: min(filter(None, two), default=0) for name, two in shares.items()}
         )
-        plan = agents.model_copy(update={"workspace": parents.workspace, "approval": parents.approval})
+        plan = agents.model_copy(
+            update=parents.model_dump(include={"workspace", "approval", "sandbox", "allow", "deny"})
+        )
     else:
         own = [name for name in parents.tools if name not in parents.declared]
         plan = parents.model_copy(update={"model": order.model, "tools": own, "output_schema": None})

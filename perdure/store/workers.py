@@ -26,6 +26,8 @@ class Presence(BaseModel, frozen=True):
     """Whether it lasts only as long as a terminal's work."""
     keys: list[str]
     """A digest of each provider's key that it has."""
+    task_queue: str
+    outlets: list[str]
 
 
 @contextmanager

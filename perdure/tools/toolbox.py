@@ -72,8 +72,8 @@ class Toolbox:
         approved = [name for name in settings.approvals if not name.startswith(prefixes)]
         _require_known("approvals", approved, {*self._tools, *BUILT_IN})
         for setting, rules in (("allow", settings.allow), ("deny", settings.deny)):
-            named = [name for name, _ in map(split_rule, rules) if "*" not in name and not name.startswith(prefixes)]
-            _require_known(setting, named, {*self._tools, *BUILT_IN})
+            ruled = [name for name, _ in map(split_rule, rules) if "*" not in name and not name.startswith(prefixes)]
+            _require_known(setting, ruled, {*self._tools, *BUILT_IN})
         for name, spec in self._specs.items():
             needed = [each for each in spec.tools if not each.startswith(prefixes)]
             _require_known(f"the agent {name}", needed, {*self._tools, *BUILT_IN})
