@@ -9,6 +9,7 @@ from perdure.tools import Tool, rules
 from perdure.tools.base import Approval
 from perdure.tools.toolbox import BUILT_IN
 from perdure.types.payloads import Plan
+from perdure.types.steps import Concern
 
 _CONFINED = [BUILT_IN[name] for name in ("shell", *rules.WRITERS)]
 
@@ -25,14 +26,19 @@ def ruling(tool: Tool, arguments: str, plan: Plan, settings: Settings) -> rules.
     return rules.judge(tool.name, json.loads(arguments or "{}"), Path(plan.workspace), allow, settings.deny)
 
 
+def concern(ruled: rules.Ruling, tool: Tool, arguments: str, plan: Plan) -> Concern | None:
+    if plan.sandbox and tool is BUILT_IN["shell"] and json.loads(arguments).get("unsandboxed"):
+        return "unsandboxed"
+    return "may_be_denied" if ruled.in_doubt else None
+
+
 def approval(
-    wanted: Approval, ruled: rules.Ruling, tool: Tool, arguments: str, plan: Plan
+    wanted: Approval, ruled: rules.Ruling, concern: Concern | None, plan: Plan
 ) -> Literal["ask", "operator"] | None:
-    """No rule lets a command out of the sandbox, and nothing waives an operator, or a doubt about a denial."""
+    """No rule lets a command out of the sandbox, and no mode waives an operator, or a doubt about a denial."""
     is_waived = plan.approval == "waived"
-    leaves = plan.sandbox and tool is BUILT_IN["shell"] and json.loads(arguments).get("unsandboxed")
     if wanted == "operator":
         return "operator"
-    if ruled.in_doubt or (leaves and not is_waived):
+    if ruled.in_doubt or (concern and not is_waived):
         return "ask"
     return None if wanted == "auto" or ruled.allowed or is_waived else "ask"

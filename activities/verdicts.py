@@ -57,8 +57,9 @@ class Reviewer:
         ruled = permission.ruling(tool, call.arguments, self.plan, self.services.settings)
         if ruled.denied_by:
             return _refused(call, f"Denied by the user's rule {ruled.denied_by}. Do not reach its end another way.")
+        call = call.model_copy(update={"concern": permission.concern(ruled, tool, call.arguments, self.plan)})
         try:
-            approval = permission.approval(await self._approval(call, tool), ruled, tool, call.arguments, self.plan)
+            approval = permission.approval(await self._approval(call, tool), ruled, call.concern, self.plan)
         except Exception as error:
             why = redact(clean(describe(error)), self.services.settings.secrets)
             return _refused(call, f"The call did not run: the rule for its approval failed with {why}")

@@ -21,7 +21,6 @@ from perdure.store import (
     Store,
     admission,
     answers,
-    changes,
     conversations,
     deletion,
     deliveries,
@@ -39,7 +38,7 @@ from perdure.store.transaction import Transaction
 from perdure.tools import Tool, sandbox
 from perdure.tools.agent import Agent, Output
 from perdure.types.agents import Offers
-from perdure.types.changes import Change
+from perdure.types.changes import Change, start_of
 from perdure.types.conversations import Conversation, ConversationSummary
 from perdure.types.events import NEEDS_SOMEONE, Event
 from perdure.types.messages import AttachmentRef, Message, ToolSpec, unpaired
@@ -202,12 +201,14 @@ class Client:
             async for event in events:
                 yield event
 
-    def changes(self, *, after: str | None = None) -> AsyncGenerator[Change]:
+    async def changes(self, *, after: str | None = None) -> AsyncGenerator[Change]:
         """Each time that any turn waits, pauses or ends: from the oldest that is kept, after an id, or after "now".
 
         It never ends.
         """
-        return watching.follow(self._store, None if after == "now" else changes.position_of(str(after or 0)))
+        async with aclosing(watching.follow(self._store, start_of(after))) as changes:
+            async for change in changes:
+                yield change
 
     async def turns(
         self,

@@ -220,7 +220,8 @@ class TurnState(BaseModel, extra="allow"):
             self.steering.append(message)
 
     def _ask_approval(self, call: Call, now: float) -> None:
-        deadline, answer = now + call.approval_timeout if call.approval_timeout else None, self.always.get(call.tool)
+        deadline = now + call.approval_timeout if call.approval_timeout else None
+        answer = self.always.get(call.likeness)
         wait = OpenWait(key=call.key, kind="approval", since=now, deadline=deadline, call=call)
         if answer and not (answer.approved and call.approval == "operator"):  # an operator's is never waived
             self._settle(wait, answer, now)
@@ -255,7 +256,7 @@ class TurnState(BaseModel, extra="allow"):
         else:
             self.approved[wait.key] = answer
         if wait.call and answer.always:
-            self.always[wait.call.tool] = answer.model_copy(update={"arguments": None, "whole": None})
+            self.always[wait.call.likeness] = answer.model_copy(update={"arguments": None, "whole": None})
 
     def _decide(self, call: Call, result: CallResult) -> None:
         self.decided.append((call, result))

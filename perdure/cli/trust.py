@@ -1,4 +1,4 @@
-"""Asking before a folder's settings load code or move an endpoint. A script is not asked: it has chosen its folder."""
+"""Asking before a folder's settings load code, move an endpoint or lower a guard. A script has chosen its folder."""
 
 import json
 import re
@@ -15,15 +15,16 @@ from perdure.text import digest, headline
 
 _RISKY = re.compile(
     r"tools|notify|home|models|mcp_(servers|config)|\w+_binary|(\w+_)?base_url|(database|webhook)_url"
-    r"|temporal_(address|plugins|profile|config_file|env)"
+    r"|temporal_(address|plugins|profile|config_file|env)|approvals?|allow|workspace|(read|writable)_paths"
 )
+_CAUTIOUS = [("approval", "ask"), ("approval", "sandbox")]
 _MAY_HOLD_SECRETS = {"models", "mcp_servers", "database_url", "webhook_url", "temporal_env"}
 
 
 def require() -> None:
     if not asking.can_ask():
         return
-    risky = [entry for entry in folder_entries() if _RISKY.fullmatch(entry.name)]
+    risky = [entry for entry in folder_entries() if _RISKY.fullmatch(entry.name) and entry[:2] not in _CAUTIOUS]
     named = [Path(str(entry.value)).expanduser() for entry in risky if entry.name == "mcp_config"]
     content = [[entry[:2] for entry in risky], [read_text(path) for path in named if path.is_file()]]
     mark = digest(json.dumps(content, default=str, sort_keys=True))

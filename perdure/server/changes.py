@@ -8,7 +8,7 @@ from fastapi import APIRouter, Header, Query
 
 from perdure.server.holding import STREAMS, EventStream
 from perdure.server.parameters import Perdure
-from perdure.types.changes import Change
+from perdure.types.changes import Change, start_of
 
 router = APIRouter(prefix="/v1/changes", tags=["changes"])
 
@@ -20,8 +20,8 @@ async def follow_changes(
     after: Annotated[str | None, Query()] = None,
 ) -> EventStream:
     """Each time that a turn waits, pauses or ends: from the oldest that is kept, after an id, or after `now`."""
-    changes = client.changes(after=last_event_id or after)
-    return EventStream(_frames(changes), lambda _: ": reconnect with Last-Event-ID\n\n")
+    start_of(after := last_event_id or after)  # a wrong id is a 422, which cannot be said once the stream has begun
+    return EventStream(_frames(client.changes(after=after)), lambda _: ": reconnect with Last-Event-ID\n\n")
 
 
 async def _frames(changes: AsyncGenerator[Change]) -> AsyncGenerator[str]:

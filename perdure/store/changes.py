@@ -4,12 +4,10 @@ Transactions on PostgreSQL commit in any order, so a reader that went by their n
 appear. Positions are given only to rows that have appeared, by one transaction at a time, which no turn waits for.
 """
 
-import re
 import time
 
 from sqlalchemy import delete, func, select, update
 
-from perdure.errors import InvalidRequest
 from perdure.store import turns, workers
 from perdure.store.schema import ChangeRow, DeliveryRow, RequestRow
 from perdure.store.transaction import Transaction
@@ -64,12 +62,6 @@ def view(row: ChangeRow) -> Change:
     """The id has more than the position, so that a receiver can tell the changes of two stores apart."""
     id = f"{row.position}-{digest(row.turn_id, repr(row.created_at))[:12]}"
     return Change.model_validate({"id": id, "type": row.type, "created_at": row.created_at, "turn": row.turn})
-
-
-def position_of(id: str) -> int:
-    if not (found := re.fullmatch("([0-9]{1,18})(-[0-9a-f]{12})?", id)):
-        raise InvalidRequest(f"after: {id[:100]!r} is not the id of a change. Give one, or `now`, or leave it out.")
-    return int(found[1])
 
 
 def forget(tx: Transaction, turn_id: str) -> None:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 
 from perdure.store import Store, changes
-from perdure.types.changes import Change
+from perdure.types.changes import Change, start_of
 
 LOOK_EVERY = 0.25
 
@@ -21,6 +21,6 @@ async def follow(store: Store, after: int | None) -> AsyncGenerator[Change]:
         for change in page:
             yield change
         if page:
-            after = changes.position_of(page[-1].id)
+            after = start_of(page[-1].id)
         else:
             await asyncio.sleep(LOOK_EVERY)

@@ -78,7 +78,10 @@ def fate(tx: Transaction, id: str) -> Literal["alive", "silent", "dead"]:
 
 def count(tx: Transaction, task_queue: str) -> int:
     """The workers that take work from this queue."""
-    return len(_ids(tx, task_queue))
+    counted: dict[str, int] = tx.db.info.setdefault("workers", {})  # a list of turns asks once for each
+    if task_queue not in counted:
+        counted[task_queue] = len(_ids(tx, task_queue))
+    return counted[task_queue]
 
 
 def any_lasts(tx: Transaction) -> bool:

@@ -29,8 +29,10 @@ _GIT = shutil.which("git", path=os.defpath) or "git"
 def hidden(settings: Settings, workspace: Path) -> list[Path]:
     """What cannot be read. Not all of it exists."""
     stores = [settings.home, platformdirs.user_state_path("perdure"), *(Path.home() / name for name in _CREDENTIALS)]
+    if (database := settings.store_url.removeprefix("sqlite:///")) != settings.store_url:
+        stores += [Path(database + ending) for ending in ("", "-wal", "-shm")]
     dotenvs = [
-        settings.folder / ".env",
+        *(folder / ".env" for folder in (settings.folder, settings.workspace)),
         *(each for depth in range(3) for each in workspace.glob("*/" * depth + ".env")),
     ]
     holding = [path for path in _settings_files(settings, workspace) if _holds_a_secret(path, settings)]
@@ -69,7 +71,7 @@ def real(path: Path) -> Path:
 
 
 def _settings_files(settings: Settings, workspace: Path) -> list[Path]:
-    named = [folder / name for folder in {settings.folder, workspace} for name in FILES]
+    named = [folder / name for folder in {settings.folder, settings.workspace, workspace} for name in FILES]
     return [path for path in (*named, settings.mcp_config) if path and not path.is_dir()]
 
 

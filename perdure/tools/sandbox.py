@@ -107,7 +107,8 @@ def _holder(path: Path, folders: list[Path] | tuple[Path, ...]) -> Path | None:
 
 def _needed(settings: Settings, workspace: Path) -> list[Path]:
     """What must stay readable even if it is in a folder that the sandbox replaces."""
-    programs = [each.parent if each.name == "bin" else each for each in map(Path, os.get_exec_path())]
+    on_path = map(Path, os.get_exec_path(settings.environment))
+    programs = [each.parent if each.name == "bin" else each for each in on_path]
     repository = bounds.git(workspace, "rev-parse", "--show-toplevel", "--git-common-dir").splitlines()
     paths: list[Path | str] = [*settings.read_paths, *programs, sys.prefix, sys.base_prefix, *repository]
     return [bounds.real(workspace / path) for path in paths if os.path.isdir(workspace / path)]  # noqa: PTH112

@@ -1,10 +1,12 @@
 """A moment at which somebody may want to hear of a turn."""
 
+import re
 from datetime import datetime
 from typing import Literal
 
 from pydantic import BaseModel
 
+from perdure.errors import InvalidRequest
 from perdure.types.turns import Turn
 
 ChangeType = Literal["turn.waiting", "turn.paused", "turn.ended"]
@@ -19,3 +21,12 @@ class Change(BaseModel, frozen=True):
     created_at: datetime
     turn: Turn
     """As it was at that moment."""
+
+
+def start_of(after: str | None) -> int | None:
+    """The position in the feed that a reader has reached, or None for the present."""
+    if after == "now":
+        return None
+    if not (found := re.fullmatch("([0-9]{1,18})(-[0-9a-f]{12})?", str(after or 0))):
+        raise InvalidRequest(f"after: {after!r:.100} is not the id of a change. Give one, or `now`, or leave it out.")
+    return int(found[1])

@@ -15,6 +15,8 @@ INLINE_CHARS = 8_000
 INLINE_CHARS_A_STEP = 64_000
 MAX_CALLS_A_STEP = 256
 
+Concern = Literal["unsandboxed", "may_be_denied"]
+
 
 class Call(BaseModel, frozen=True):
     """A tool call, and how to run it."""
@@ -29,10 +31,16 @@ class Call(BaseModel, frozen=True):
     """It is unreviewed until a worker that has its tool has looked at it."""
     approval: Omittable[Literal["ask", "operator"]] = None
     approval_timeout: Omittable[float] = None
+    concern: Omittable[Concern] = None
+    """Why it asks, if that is more than its tool. An "always" covers only calls with the same concern."""
     refusal: Omittable[str] = None
     """Why the call must not run: the model is told this instead."""
     inline: int = INLINE_CHARS
     """How much of its arguments and result travels inline."""
+
+    @property
+    def likeness(self) -> str:
+        return f"{self.tool} {self.concern}" if self.concern else self.tool
 
     @property
     def tool_call(self) -> ToolCall:

@@ -64,6 +64,12 @@ async def test_a_command_writes_the_workspace_its_own_tmp_and_writable_paths(cal
     assert result.outcome == "ok" and "b.txt" in result.content and "1 file changed" in result.content
 
 
+async def test_a_projects_tests_run_and_keep_their_cache(call, workspace):
+    (workspace / "test_a.py").write_text("def test_a(tmp_path):\n    (tmp_path / 'a').write_text('a')\n")
+    result = await call("shell", command=f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -m pytest -q")
+    assert "1 passed" in result.content and (workspace / ".pytest_cache").exists()
+
+
 async def test_it_cannot_write_anything_else(call, workspace, outside):
     config = (workspace / ".git/config").read_text()
     targets = [outside / "new", ".git/hooks/pre-commit", ".git/config", "perdure.toml", "shop.py", ".env", "state/a"]
@@ -88,11 +94,19 @@ async def test_it_reads_no_credentials(call, monkeypatch):
         monkeypatch.setenv(name, "hush")
     monkeypatch.setenv("DATABASE_URL", "postgres://me:hush@localhost/db")
     monkeypatch.setenv("GIT_AUTHOR_NAME", "Kept")
-    command = "cat ~/.ssh/id ~/.aws/credentials state/token .env; env"
+    command = "cat ~/.ssh/id ~/.aws/credentials state/token .env; env | grep -e hush -e Kept | tr : _"
     assert (await call("shell", command=command, unsandboxed=True)).content.count("hush") == 9
     shown = (await call("shell", command=command)).content
     assert "hush" not in shown and "GIT_AUTHOR_NAME=Kept" in shown
     assert (await call("read_file", path="~/.ssh/id")).outcome == "error"
+
+
+async def test_a_store_outside_the_home_is_hidden_too(context, settings, outside):
+    for name in ("turns.db", "turns.db-wal"):
+        (outside / name).write_text("hush")
+    elsewhere = settings.model_copy(update={"database_url": f"sqlite:///{outside}/turns.db"})
+    result = await BUILT_IN["shell"].run(json.dumps({"command": "cat ~/turns.db*"}), context(settings=elsewhere))
+    assert result.outcome == "ok" and "hush" not in result.content
 
 
 async def test_it_cannot_see_or_signal_other_processes(call):

@@ -33,7 +33,7 @@ async def test_the_feed_has_each_wait_pause_and_ending_of_a_turn_and_its_child(e
     later = await finish(client)
     assert [each.turn.id for after in (None, ended.id) for each in await read(client, 1, after)] == [later.id] * 2
     with pytest.raises(InvalidRequest, match="not the id of a change"):
-        client.changes(after="yesterday")
+        await read(client, 1, "yesterday")
 
 
 @pytest.mark.parametrize("each_database", ["postgres"], indirect=True)

@@ -38,3 +38,14 @@ async def test_rules_allow_and_a_denial_wins_over_yes(project, model):
         await client.stop(turn.id)
         denied, searched, _ = await results_of(client, turn)
         assert "rule shell(rm *)" in denied and "denied by the rule read_file(private): private" in searched
+
+
+async def test_always_covers_neither_leaving_the_sandbox_nor_what_may_be_denied(project, model):
+    asked = [{"command": "echo a"}, {"command": "$X a"}, {"command": "echo a", "unsandboxed": True}]
+    model.script(*(call("shell", **each) for each in asked for _ in range(2)), say("Done."))
+    async with project.client(approval="sandbox", approvals={"shell": "ask"}, deny=["shell(rm *)"]) as client:
+        turn = await finish(client)
+        for arguments in asked:
+            assert [each.arguments for each in turn.approvals] == [arguments]
+            turn = await settled(client, await client.approve(turn.id, turn.approvals[0].id, always=True))
+    assert turn.answer == "Done."
