@@ -1,11 +1,19 @@
 #!/bin/sh
-# The tests drive a real Chromium, and the real AG-UI client from npm.
+# The tests drive a real Chromium, a real bubblewrap, and the real AG-UI client from npm.
 set -eu
 
 has() { command -v "$1" >/dev/null; }
 fail() { echo "$1" >&2; exit 1; }
 
 has npm || fail "The tests need Node.js 20 or newer, with npm. Install it, and run make test again."
+# perdure installs bubblewrap from conda-forge if the system has none, and says why if it cannot work here.
+[ "$(uname)" != Linux ] || .venv/bin/python -c '
+import perdure
+from perdure.worker.embedded.bubblewrap import find_bubblewrap
+try:
+    find_bubblewrap(None)
+except perdure.PerdureError as error:
+    raise SystemExit(error)'
 has chromium && exit
 
 advice="The tests need chromium on PATH. Install it (on Debian, as root: apt-get install chromium), and run make test again."

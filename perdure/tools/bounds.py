@@ -56,13 +56,17 @@ def looks_secret(name: str, value: str) -> bool:
 
 def git(folder: Path, *arguments: str) -> str:
     """What git prints: nothing outside a repository, or with no git."""
+    return os.fsdecode(git_bytes(folder, *arguments)).removesuffix("\n")
+
+
+def git_bytes(folder: Path, *arguments: str) -> bytes:
     # A repository's own settings can name a program as fsmonitor, and a read-only tool must not run it.
     command = [_GIT, "-c", "core.fsmonitor=false", *arguments]
     try:
         done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=20)
     except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return os.fsdecode(done.stdout).removesuffix("\n")
+        return b""
+    return done.stdout
 
 
 def real(path: Path) -> Path:

@@ -56,8 +56,7 @@ def confine(settings: Settings, workspace: Path, conversation_id: str) -> Confin
         if above and mounts[above][0] == "--bind":
             # A mount cannot be renamed. Or `mv .git old; cp -r old .git` would leave the hooks writable.
             mounts |= {each: ["--bind", str(each)] for each in path.parents if above in each.parents}
-        cover = ["--tmpfs"] if path.is_dir() else ["--ro-bind", str(folder / "empty")]
-        mounts[path] = cover if path in hidden else ["--ro-bind", str(path)]
+        mounts[path] = _cover(path, workspace, folder) if path in hidden else ["--ro-bind", str(path)]
     _remove_links(folder / "tmp", [path.relative_to(_TMP) for path in mounts if _TMP in path.parents])
 
     argv = [sys.executable, "-I", "-S", network.__file__, str(folder), str(settings.bwrap_binary)]
@@ -100,6 +99,18 @@ def _folder(settings: Settings, conversation_id: str) -> Path:
     return settings.home / "sandboxes" / digest(conversation_id)
 
 
+def _cover(path: Path, workspace: Path, folder: Path) -> list[str]:
+    """A tracked file shows what git would tell anyway. Were it empty, `git commit -a` would commit it so."""
+    if path.is_dir():
+        return ["--tmpfs"]
+    is_inside = path.is_relative_to(workspace)
+    tracked = bounds.git_bytes(workspace, "cat-file", "blob", f":./{path.relative_to(workspace)}") if is_inside else b""
+    cover = folder / (f"tracked-{digest(tracked.hex())}" if tracked else "empty")
+    if not cover.exists():
+        cover.write_bytes(tracked)
+    return ["--ro-bind", str(cover)]
+
+
 def _holder(path: Path, folders: list[Path] | tuple[Path, ...]) -> Path | None:
     """The nearest of `folders` that is `path` or holds it."""
     return max((each for each in folders if path.is_relative_to(each)), default=None)
@@ -110,7 +121,8 @@ def _needed(settings: Settings, workspace: Path) -> list[Path]:
     on_path = map(Path, os.get_exec_path(settings.environment))
     programs = [each.parent if each.name == "bin" else each for each in on_path]
     repository = bounds.git(workspace, "rev-parse", "--show-toplevel", "--git-common-dir").splitlines()
-    paths: list[Path | str] = [*settings.read_paths, *programs, sys.prefix, sys.base_prefix, *repository]
+    python = [sys.prefix, sys.base_prefix, *sys.path]  # an editable install has its source elsewhere
+    paths: list[Path | str] = [*settings.read_paths, *programs, *python, *repository]
     return [bounds.real(workspace / path) for path in paths if os.path.isdir(workspace / path)]  # noqa: PTH112
 
 

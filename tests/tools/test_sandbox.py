@@ -66,7 +66,7 @@ async def test_a_command_writes_the_workspace_its_own_tmp_and_writable_paths(cal
 
 async def test_a_projects_tests_run_and_keep_their_cache(call, workspace):
     (workspace / "test_a.py").write_text("def test_a(tmp_path):\n    (tmp_path / 'a').write_text('a')\n")
-    result = await call("shell", command=f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -m pytest -q")
+    result = await call("shell", command=f"{sys.executable} -m pytest -q")
     assert "1 passed" in result.content and (workspace / ".pytest_cache").exists()
 
 
@@ -99,6 +99,14 @@ async def test_it_reads_no_credentials(call, monkeypatch):
     shown = (await call("shell", command=command)).content
     assert "hush" not in shown and "GIT_AUTHOR_NAME=Kept" in shown
     assert (await call("read_file", path="~/.ssh/id")).outcome == "error"
+
+
+async def test_a_commit_neither_empties_nor_reveals_a_tracked_dotenv(call, workspace):
+    (workspace / ".env").write_text("PORT=1\n")
+    subprocess.run(f"git add -f .env && {COMMIT} -m defaults", shell=True, check=True)
+    (workspace / ".env").write_text("PORT=1\nKEY=hush\n")
+    result = await call("shell", command=f"echo b > a.txt && {COMMIT} -am b && git show HEAD:.env && cat .env")
+    assert result.content == "PORT=1\n" * 2 and "hush" in (workspace / ".env").read_text()
 
 
 async def test_a_store_outside_the_home_is_hidden_too(context, settings, outside):
