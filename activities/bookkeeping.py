@@ -31,7 +31,7 @@ class Bookkeeping:
     @activity.defn(name="perdure.begin")
     async def begin(self, order: Begin) -> Beginning:
         async with attempting(self.services) as turn_id:
-            if not is_id(turn_id):
+            if not (order.accepted or is_id(turn_id)):
                 raise InvalidRequest("A turn's workflow id must be at most 200 characters, with no '/'.")
             services, prompt = self.services, None
             while isinstance(beginning := await services.store.write(_begin, services, turn_id, order, prompt), Plan):
@@ -98,7 +98,7 @@ def _open_wait(
 ) -> CallResult | OpenWait:
     turn, call = tx.live_turn(turn_id), order.call
     earlier = receipts.mark_started(
-        tx, turn_id, call, {"turnId": child_id(call.key)} if call.kind == "delegate" else {}
+        tx, turn_id, call, {"turnId": child_id(turn_id, call.key)} if call.kind == "delegate" else {}
     )
     if earlier and earlier.result:
         return earlier.result

@@ -50,7 +50,7 @@ class Summaries:
             summary, result = reply.message.content.strip(), asking.result(call, attempt, reply.usage or Usage())
             shorter = [Message(role="user", content=PREFACE + summary), *kept]
             if problem := _problem(reply, size(shorter), size(messages)):
-                await store.persist(asks.record_failure, attempt, problem, None, spent=result.usage)
+                await store.persist(asks.record_failure, attempt, problem, None, spent=result)
                 raise give_up(Failure(kind="compaction", message=f"{problem} Retry the turn, perhaps with --model."))
             if (covered := draft.covered + len(piece)) < len(record):
                 draft = Draft(window=draft.window, covered=covered, summary=summary)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import secrets
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pydantic import JsonValue
@@ -15,6 +16,7 @@ from perdure.activities.attempts import again, attempting
 from perdure.activities.services import Services
 from perdure.activities.tool_output import ToolOutput
 from perdure.activities.verdicts import Reviewer, fits
+from perdure.errors import NotFound
 from perdure.store import Store, blobs, receipts, seen
 from perdure.store.transaction import Sealed
 from perdure.text import clean, cut, redact
@@ -134,7 +136,11 @@ class ToolCalls:
         raise again("The worker is draining.", 0)
 
     def _record_late(self, turn_id: str, call: Call, result: ToolResult) -> None:
-        task = asyncio.create_task(self.services.store.persist(receipts.finish_late, turn_id, call, result))
+        async def record() -> None:
+            with suppress(NotFound):  # the turn has been deleted since
+                await self.services.store.persist(receipts.finish_late, turn_id, call, result)
+
+        task = asyncio.create_task(record())
         self._late.add(task)
         task.add_done_callback(self._late.discard)
 

@@ -12,6 +12,7 @@ from perdure.tools.declared import Declared, Output
 from perdure.types.agents import Catalogue
 from perdure.types.messages import ToolSpec
 from perdure.types.payloads import Failure, Plan
+from perdure.types.tenants import local
 
 _ASK_ANOTHER_AFTER = 0.1
 
@@ -64,8 +65,9 @@ def changed(what: str) -> Exception:
 def context(services: Services, plan: Plan, turn_id: str, key: str, **more: Any) -> ToolContext[Any]:
     return ToolContext(
         idempotency_key=key,
-        turn_id=turn_id,
-        conversation_id=plan.conversation_id,
+        tenant=plan.tenant,
+        turn_id=local(turn_id),
+        conversation_id=local(plan.conversation_id),
         metadata=plan.metadata,
         workspace=Path(plan.workspace),
         settings=services.settings,

@@ -6,6 +6,7 @@ import math
 import secrets
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, closing, contextmanager, suppress
+from datetime import date
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
@@ -14,7 +15,7 @@ from pydantic import JsonValue, TypeAdapter, ValidationError
 from perdure import tools as toolkit
 from perdure.attachments import Attachment, prepare
 from perdure.cluster import Cluster
-from perdure.errors import Conflict, InvalidRequest, NotCompleted, TooLarge, explain
+from perdure.errors import Conflict, InvalidRequest, NotCompleted, NotFound, TooLarge, explain
 from perdure.settings import Settings
 from perdure.store import (
     Store,
@@ -26,7 +27,9 @@ from perdure.store import (
     queue,
     requests,
     steering,
+    tallies,
     turns,
+    usage,
     workers,
 )
 from perdure.store.admission import Planner, Route
@@ -38,6 +41,7 @@ from perdure.types.conversations import Conversation, ConversationSummary
 from perdure.types.events import NEEDS_SOMEONE, Event
 from perdure.types.messages import AttachmentRef, Message, ToolSpec, unpaired
 from perdure.types.payloads import ApproveSignal, Ending, Resume
+from perdure.types.tenants import DailyUsage, TenantName
 from perdure.types.turns import (
     MAX_ATTACHMENTS,
     TOO_LARGE,
@@ -55,10 +59,12 @@ from perdure.types.turns import (
     new_id,
 )
 from perdure.worker.embedded import Parts
+from perdure.worker.leftovers import Janitor
 
 logger = logging.getLogger(__name__)
 
 _ID = TypeAdapter[str](Id)
+_TENANT = TypeAdapter[str](TenantName)
 
 Attachable = Attachment | AttachmentRef | Path | str
 
@@ -96,6 +102,13 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
 
+    def tenant(self, name: str) -> "Client":
+        """This client, confined to one tenant: another's ids are not found, and two may choose the same id."""
+        from perdure.tenancy import Confined
+
+        with _checking("tenant: "):
+            return Confined(self, _TENANT.validate_python(name))
+
     async def run(self, agent: Agent[Output], message: str, **fields: Any) -> Output:
         """Start a turn, and give its answer as the agent's output type. `fields` are those of `start`.
 
@@ -129,6 +142,7 @@ class Client:
         tools: Sequence[str] | None = None,
         workspace: str | None = None,
         approval: Literal["ask", "auto"] | None = None,
+        for_end_user: bool = False,
         max_steps: int | None = None,
         max_tokens: int | None = None,
         max_seconds: float | None = None,
@@ -320,15 +334,34 @@ class Client:
         order = (await self._route(), conversation_id, _id("into", into), self._planner)
         return await self.turn((await self._store.write(admission.compact, *order)).id)
 
+    async def attachment(self, conversation_id: str, hash: str) -> bytes:
+        """The bytes of a file that one of the conversation's messages names."""
+        return await self._store.read(conversations.attachment, conversation_id, hash)
+
     async def delete_conversation(self, conversation_id: str) -> None:
-        """Delete its text, less what a fork shares, with its turns and their workflows' histories."""
-        # The store goes last: if this is cut short, calling it again finds what is left.
-        traces = await self._store.read(deletion.traces, conversation_id)
-        for turn_id in traces.turn_ids:
-            await self._cluster.delete_histories(turn_id)
-        await asyncio.to_thread(toolkit.forget, self.settings, traces.call_keys)
+        """Delete its text, less what a fork shares, with its turns. Their workflows' histories go soon after."""
         await self._store.write(deletion.delete_conversation, conversation_id)
-        await self._store.database.run(self._store.database.scrub, writes=True)
+        await self._janitor.clear_home()
+        self._janitor.begin_on_histories()
+
+    async def erase(self) -> None:
+        """Stop this tenant's turns, and remove everything of theirs. If it is cut short, call it again."""
+        if (tenant := self._store.tenant) is None:
+            raise InvalidRequest("Only a tenant can be erased: client.tenant(name).erase().")
+        while any(found := await self._store.read(deletion.next_to_erase, 100)):
+            for turn_id in found[0]:
+                with suppress(NotFound):  # another erasure is under way
+                    await self.stop(turn_id)
+            for conversation_id in found[1]:
+                with suppress(NotFound, Conflict):  # it went with its parent, or a turn has just come
+                    await self._store.write(deletion.delete_conversation, conversation_id)
+        await self._janitor.clear_home()
+        await self._janitor.clear_folder(tenant)
+        await self._janitor.clear_histories(self._store)
+
+    async def usage(self, *, since: date | None = None, until: date | None = None) -> list[DailyUsage]:
+        """Tokens and cost by day, tenant and model. Days are by UTC, and both ends are included."""
+        return await self._store.read(usage.report, since, until)
 
     async def status(self) -> ServiceStatus:
         return await self._store.read(turns.service_status, self._cluster.address, self._cluster.ui_url)
@@ -342,7 +375,7 @@ class Client:
 
     async def tally(self) -> dict[tuple[Status, str], int]:
         """How many turns the store has of each status and reason."""
-        return await self._store.read(turns.tally)
+        return await self._store.read(tallies.read)
 
     async def check(self) -> None:
         """Raise `Unavailable` unless both Temporal and the store answer."""
@@ -366,6 +399,7 @@ class Client:
         self._store.courier = self._cluster = await Cluster.connect(
             settings, address, ui_url, lazy=not self._hosts_worker
         )
+        self._janitor = await stack.enter_async_context(aclosing(Janitor(settings, self._store, self._cluster)))
         if self._hosts_worker:
             services, self.picked_up = await stack.enter_async_context(host(runtime, self._store, self._cluster, parts))
             # Pinning at once gives a wrong tool or workspace an error here, instead of a failed turn.

@@ -13,6 +13,7 @@ from urllib.parse import quote
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice import v1 as api
 from temporalio.client import Client, Plugin, WorkflowExecutionStatus
+from temporalio.client import WorkflowExecution as Run
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.envconfig import ClientConfig
@@ -145,17 +146,21 @@ class Cluster:
             return False
         return True
 
-    async def delete_histories(self, turn_id: str) -> None:
+    async def runs(self, turn_id: str) -> list[Run]:
+        """The list can lag behind, so the newest run is also asked after by itself."""
         with self._translating():
-            runs = self.client.list_workflows(f"WorkflowId = {json.dumps(turn_id, ensure_ascii=False)}")
-            # The list can lag behind, so the newest run, which has the empty id here, is always included.
-            for run_id in ["", *[run.run_id async for run in runs]]:
-                execution = WorkflowExecution(workflow_id=turn_id, run_id=run_id)
-                request = api.DeleteWorkflowExecutionRequest(
-                    namespace=self.client.namespace, workflow_execution=execution
-                )
-                with _unless_missing():
-                    await self.client.workflow_service.delete_workflow_execution(request, retry=True, timeout=_PATIENCE)
+            query = f"WorkflowId = {json.dumps(turn_id, ensure_ascii=False)}"
+            found = {run.run_id: run async for run in self.client.list_workflows(query, rpc_timeout=_PATIENCE)}
+            with _unless_missing():
+                newest = await self.client.get_workflow_handle(turn_id).describe(rpc_timeout=_PATIENCE)
+                found[newest.run_id] = newest
+        return list(found.values())
+
+    async def delete_run(self, turn_id: str, run_id: str) -> None:
+        execution = WorkflowExecution(workflow_id=turn_id, run_id=run_id)
+        request = api.DeleteWorkflowExecutionRequest(namespace=self.client.namespace, workflow_execution=execution)
+        with self._translating(), _unless_missing():
+            await self.client.workflow_service.delete_workflow_execution(request, retry=True, timeout=_PATIENCE)
 
     async def _probe(self, *, retry: bool) -> str:
         service = self.client.workflow_service

@@ -19,6 +19,7 @@ from perdure.errors import SettingsError, explain
 from perdure.text import digest
 from perdure.types.agents import AgentName, AgentSpec
 from perdure.types.schemas import checked
+from perdure.types.tenants import TENANTS_FOLDER
 
 EMBEDDED = "embedded"
 OPENAI_URL = "https://api.openai.com/v1"
@@ -141,6 +142,8 @@ class Settings(ModelSettings):
     """`postgresql://…`. The default is SQLite in the home."""
     event_retention: Seconds = 7 * 86400
     """How long an ended turn keeps its events and receipts. Its messages, answer and ending stay."""
+    conversation_retention: Annotated[Seconds, Field(gt=0)] | None = None
+    """How long a conversation may be idle before it is deleted. The default is for ever."""
 
     models: Annotated[dict[str, ModelSettings], _JSON] = Field(default={}, repr=False)
     """More models by name, each with its own endpoint."""
@@ -190,6 +193,12 @@ class Settings(ModelSettings):
     """Turns that run at once, across all processes."""
     max_pending: Count = 1024
     """Turns that wait, across all processes. One conversation may fill half of these places."""
+    max_concurrent_per_tenant: Annotated[Count, Field(ge=1)] | None = None
+    """Turns of one tenant that run at once, across all processes."""
+    max_pending_per_tenant: Count | None = None
+    """Turns of one tenant that wait. The default is half of `max_pending`."""
+    max_daily_cost_per_tenant: Dollars = 0
+    """Once a tenant has spent this many dollars in a day, by UTC, its new turns are refused; 0 is no limit."""
 
     temporal_address: str | None = None
     """Temporal's `host:port`. The default is an embedded server."""
@@ -214,6 +223,8 @@ class Settings(ModelSettings):
     """Make a draining worker wait for its shell commands. Set it wherever they would die with the worker."""
     token: Header | None = Field(default=None, repr=False)
     """The HTTP bearer token. The default is made on first start, in the home."""
+    other_tokens: Annotated[list[Header], BeforeValidator(_split)] = Field(default=[], repr=False)
+    """More tokens that are accepted as the main one, while it is being changed."""
     secret_variables: Names = Field(default=[], alias="secrets")
     """Names of more variables whose values are redacted."""
     allowed_origins: Names = []
@@ -262,6 +273,9 @@ class Settings(ModelSettings):
     def store_url(self) -> str:
         return self.database_url or f"sqlite:///{self.home / 'perdure.db'}"
 
+    def workspace_of(self, tenant: str | None) -> Path:
+        return self.workspace / TENANTS_FOLDER / tenant if tenant else self.workspace
+
     @property
     def uses_temporal_profile(self) -> bool:
         return bool(self.temporal_env.keys() & {"TEMPORAL_PROFILE", "TEMPORAL_CONFIG_FILE"})
@@ -285,6 +299,7 @@ class Settings(ModelSettings):
         urls = [self.database_url, *(each.base_url for each in models)]
         values = [
             *(each.api_key for each in models),
+            *self.other_tokens,
             *(self.token, self._made_token(), os.environ.get("OPENAI_API_KEY"), os.environ.get("ANTHROPIC_API_KEY")),
             *(unquote(urlsplit(url).password or "") for url in urls if url),
             *(value.removeprefix("Bearer ") for name, value in named if is_secret(name)),

@@ -15,7 +15,10 @@ from perdure.tools.toolbox import BUILT_IN
 from perdure.types.agents import FINAL_ANSWER, AgentSpec, Catalogue
 from perdure.types.messages import ToolSpec
 from perdure.types.payloads import Limits, Plan
+from perdure.types.tenants import TENANTS_MARKER, tenant_of
 from perdure.types.turns import TurnRequest
+
+_COMMAND_TOOLS = {"shell", "stop_command"}
 
 
 @dataclass(frozen=True)
@@ -36,24 +39,29 @@ class Planner:
             fix = "Set its `prices`, or use max_tokens."
             raise InvalidRequest(f"max_cost: the price of {unpriced[0]!r} is unknown. {fix}")
         specs, declared = _tools(catalogue, agent, request)
+        tenant = tenant_of(request.conversation_id or "")
+        withheld = _COMMAND_TOOLS if request.for_end_user else set()
+        specs = {name: spec for name, spec in specs.items() if name not in withheld}
         has_prompt = (request.system_prompt, agent.system_prompt) != (None, None)
         has_files = "read_file" in catalogue.tools_for(request.agent) and (
             self.toolbox.get("read_file") is BUILT_IN["read_file"]
         )
         return Plan(
+            tenant=tenant,
+            for_end_user=request.for_end_user,
             agent=request.agent,
             model=chosen("model"),
             system_prompt=chosen("system_prompt"),
             describes_project=has_files
             and not (has_prompt or "system_prompt" in settings.model_fields_set or chosen("model") == EMBEDDED),
             ephemeral=request.ephemeral,
-            tools=sorted({*specs, *(name for name in agent.tools if request.tools is None)}),
+            tools=sorted({*specs, *(name for name in agent.tools if request.tools is None)} - withheld),
             specs=specs,
             declared=declared,
             delegates=agent.delegates,
             output_schema=agent.output_schema if request.output_schema is None else request.output_schema,
             output_is_the_agents=request.output_schema is None and self._has_type(request.agent, agent),
-            workspace=self._workspace(request.workspace or "."),
+            workspace=self._workspace(tenant, request.workspace or "."),
             approval="waived" if request.approval == "auto" else request.approval or settings.approval,
             metadata=request.metadata,
             limits=Limits(
@@ -77,10 +85,17 @@ class Planner:
     def _has_type(self, name: str | None, agent: AgentSpec) -> bool:
         return agent.output_schema is not None and name not in self.settings.agents
 
-    def _workspace(self, folder: str) -> str:
+    def _workspace(self, tenant: str | None, folder: str) -> str:
+        root = self.settings.workspace_of(tenant)
         try:
-            path = (self.settings.workspace / folder).resolve()
-            if path.is_relative_to(self.settings.workspace) and path.is_dir():
+            if tenant and not root.is_dir():
+                root.mkdir(parents=True, exist_ok=True)
+                (root.parent / TENANTS_MARKER).touch()
+        except OSError as error:
+            raise InvalidRequest(f"workspace: cannot make the tenant's folder: {error.strerror}.") from None
+        try:
+            path = (root / folder).resolve()
+            if path.is_relative_to(root) and path.is_dir():
                 return str(path)
         except (OSError, RuntimeError):  # a name that is too long, or a loop of links
             pass

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-import time
+from collections.abc import Awaitable, Callable
 
 from temporalio.client import WorkflowExecutionStatus
 
@@ -10,8 +10,9 @@ from perdure import tools
 from perdure.activities.services import Services
 from perdure.cluster import Cluster
 from perdure.errors import PerdureError
-from perdure.store import deletion, ending, sweep
+from perdure.store import deletion, ending, leftovers, sweep, tallies
 from perdure.types.payloads import Ending
+from perdure.worker.leftovers import Janitor
 
 EVERY = 2
 TURNS_A_QUESTION = 250
@@ -24,18 +25,24 @@ logger = logging.getLogger(__name__)
 
 
 async def sweep_forever(services: Services, cluster: Cluster) -> None:
-    pruned_at = 0.0
+    """Side by side, so that a long cleanup does not hold up the mending."""
+    settings, janitor = services.settings, Janitor(services.settings, services.store, cluster)
+    prune_every = min(PRUNE_EVERY, settings.event_retention, settings.conversation_retention or PRUNE_EVERY)
+    async with asyncio.TaskGroup() as chores:
+        chores.create_task(_repeat(lambda: _sweep(services, cluster), EVERY))
+        chores.create_task(_repeat(janitor.clear, EVERY))
+        chores.create_task(_repeat(lambda: _prune(services), max(prune_every, 1)))
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]], every: float) -> None:
     while True:
         try:
-            await _sweep(services, cluster)
-            if time.time() - pruned_at > min(PRUNE_EVERY, services.settings.event_retention):
-                await _prune(services)
-                pruned_at = time.time()
+            await chore()
         except PerdureError as error:
             logger.debug("A sweep was cut short: %s", error)
         except Exception:
             logger.exception("A sweep failed.")
-        await asyncio.sleep(EVERY)
+        await asyncio.sleep(every)
 
 
 async def take_over(services: Services, cluster: Cluster) -> None:
@@ -75,6 +82,8 @@ async def _check(services: Services, cluster: Cluster, suspect: sweep.Suspect, *
 
 
 async def _prune(services: Services) -> None:
-    while await services.store.write(deletion.prune, 20):
+    while await services.store.write(deletion.prune, 20) or await services.store.write(deletion.delete_idle):
         await asyncio.sleep(0.05)
+    await services.store.write(leftovers.prune)
+    await services.store.write(tallies.fold)
     await asyncio.to_thread(tools.prune, services.settings, services.settings.event_retention)

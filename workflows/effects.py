@@ -76,7 +76,7 @@ async def start_child(call: Call) -> None:
         child = await workflow.start_child_workflow(
             "Turn",
             TurnInput(message=label(call)),
-            id=child_id(call.key),
+            id=child_id(workflow.info().workflow_id, call.key),
             task_timeout=TASK_TIMEOUT,
             memo={ACCEPTED: True},
             static_summary=label(call),
@@ -87,7 +87,7 @@ async def start_child(call: Call) -> None:
 
 
 async def tell_children(waits: list[OpenWait], signal: str, *args: object) -> None:
-    handles = [workflow.get_external_workflow_handle(child_id(wait.key)) for wait in waits]
+    handles = [workflow.get_external_workflow_handle(child_id(workflow.info().workflow_id, wait.key)) for wait in waits]
     await asyncio.gather(*(each.signal(signal, args=args) for each in handles), return_exceptions=True)  # one has ended
 
 

@@ -27,6 +27,8 @@ _COMMANDS = {
     Group("Operate", sort_key=2): [
         ("turns", "turns:app", "List, follow, stop, resume and answer turns."),
         ("conversations", "conversations:app", "List, read, fork, compact, export and delete conversations."),
+        ("usage", "tenants:usage", "Show tokens and cost by day, tenant and model."),
+        ("tenants", "tenants:app", "Erase a tenant."),
         ("ui", "overview:ui", "Open the Temporal UI, and keep an embedded one up."),
         ("status", "overview:status", "Show what runs, and where."),
         ("doctor", "doctor:doctor", "Check the settings, the store, Temporal, the workers and the model."),

@@ -4,23 +4,30 @@ import os
 import re
 import secrets
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from fastapi import Depends
+import jwt
+from fastapi import Depends, HTTPException
 from fastapi.security import HTTPBearer
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from perdure.errors import SettingsError
+from perdure.client import Client
+from perdure.errors import InvalidRequest, SettingsError
+from perdure.server import tokens
 from perdure.server.problems import problem
 from perdure.settings import Settings, read_text
+from perdure.tenancy import Confined
 
 OPEN = re.compile(r"/(healthz|readyz|openapi\.json|docs|docs/static/.*|console/.*)?")
 """Probes and static files. Every other path needs the token, whether or not it has a route."""
 
 BEARER = Depends(HTTPBearer(auto_error=False))
 """Only tells the OpenAPI page. FastAPI reads a body before it runs dependencies, so `RequireToken` does the check."""
+
+_CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
 def load_token(settings: Settings) -> str:
@@ -41,15 +48,35 @@ def load_token(settings: Settings) -> str:
 
 @dataclass
 class RequireToken:
+    """Gives each route a client that reaches no further than its caller may."""
+
     app: ASGIApp
-    token: str = field(repr=False)
+    client: Client
+    main_tokens: Sequence[str] = field(repr=False)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        has_token = scheme.lower() == "bearer" and secrets.compare_digest(given.strip().encode(), self.token.encode())
-        if has_token or OPEN.fullmatch(scope["path"]):
-            await self.app(scope, receive, send)
+        try:
+            is_open = OPEN.fullmatch(scope["path"])
+            scope.setdefault("state", {})["client"] = self.client if is_open else self._client(Headers(scope=scope))
+        except HTTPException as refusal:
+            await problem(scope, refusal.status_code, refusal.detail, refusal.headers)(scope, receive, send)
             return
-        advice = "Send `Authorization: Bearer TOKEN`, with PERDURE_TOKEN or the file `token` in perdure's home."
-        refusal = problem(scope, 401, f"The token is missing or wrong. {advice}", {"WWW-Authenticate": "Bearer"})
-        await refusal(scope, receive, send)
+        await self.app(scope, receive, send)
+
+    def _client(self, headers: Headers) -> Client:
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        given, named = given.strip() if scheme.lower() == "bearer" else "", headers.get("perdure-tenant")
+        try:
+            if any(secrets.compare_digest(given.encode(), each.encode()) for each in self.main_tokens):
+                return self.client if named is None else self.client.tenant(named)
+            signed = tokens.read(given, self.main_tokens)
+        except InvalidRequest as error:
+            raise HTTPException(422, f"Perdure-Tenant: {str(error).removeprefix('tenant: ')}") from None
+        except jwt.ExpiredSignatureError:
+            raise HTTPException(401, "The token has expired. Ask your service for a new one.", _CHALLENGE) from None
+        if signed is None:
+            advice = "Send `Authorization: Bearer TOKEN`, with PERDURE_TOKEN or the file `token` in perdure's home."
+            raise HTTPException(401, f"The token is missing or wrong. {advice}", _CHALLENGE)
+        if named not in (None, signed[0]):
+            raise HTTPException(403, "This token is for another tenant. Leave out the header `Perdure-Tenant`.")
+        return Confined(self.client, *signed)

@@ -8,7 +8,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi_offline import FastAPIOffline
 
 from perdure.client import Client
-from perdure.server import agui, chat, console, conversations, health, problems, turns
+from perdure.server import agui, chat, console, conversations, health, problems, tenants, turns
 from perdure.server.access import BEARER, RequireToken
 from perdure.server.limits import LimitRequests
 
@@ -16,10 +16,12 @@ from perdure.server.limits import LimitRequests
 def create_app(client: Client, token: str, leaving: asyncio.Event, *, api: bool) -> FastAPI:
     app = _documented() if api else FastAPI(openapi_url=None)
     app.router.redirect_slashes = False
-    app.state.client, app.state.leaving = client, leaving
+    app.state.token, app.state.leaving = token, leaving
     problems.handle_all(app)
 
-    routers = [turns.router, conversations.router, agui.router, chat.router, health.status] if api else []
+    routers = (
+        [turns.router, conversations.router, tenants.router, agui.router, chat.router, health.status] if api else []
+    )
     for router in (*routers, health.metrics):
         app.include_router(router, dependencies=[BEARER], responses=problems.DOCUMENTED)
     app.include_router(health.probes, responses=problems.DOCUMENTED)
@@ -27,7 +29,7 @@ def create_app(client: Client, token: str, leaving: asyncio.Event, *, api: bool)
         console.mount(app)
 
     app.add_middleware(LimitRequests)
-    app.add_middleware(RequireToken, token=token)
+    app.add_middleware(RequireToken, client=client, main_tokens=[token, *client.settings.other_tokens])
     if origins := client.settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,

@@ -1,14 +1,16 @@
 """/v1/conversations"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 
 from perdure.server.parameters import Paging, Perdure, Strict
 from perdure.types.conversations import Conversation, ConversationSummary
 from perdure.types.turns import Id, Page, Turn
 
 router = APIRouter(prefix="/v1/conversations", tags=["conversations"])
+
+_BYTES: dict[int | str, dict[str, Any]] = {200: {"content": {"application/octet-stream": {}}}}
 
 
 class Filters(Paging):
@@ -32,9 +34,16 @@ async def get_conversation(client: Perdure, conversation_id: str, context: bool 
     return await client.conversation(conversation_id, context=context)
 
 
+@router.get("/{conversation_id}/attachments/{hash}", response_class=Response, responses=_BYTES)
+async def get_attachment(client: Perdure, conversation_id: str, hash: str) -> Response:
+    """A file that one of its messages names. The message has its type, so no browser takes it for a page."""
+    data = await client.attachment(conversation_id, hash)
+    return Response(data, media_type="application/octet-stream", headers={"X-Content-Type-Options": "nosniff"})
+
+
 @router.delete("/{conversation_id}", status_code=204)
 async def delete_conversation(client: Perdure, conversation_id: str) -> None:
-    """Delete its text, less what a fork shares, with its turns and their workflows' histories."""
+    """Delete its text, less what a fork shares, with its turns. Their workflows' histories go soon after."""
     await client.delete_conversation(conversation_id)
 
 

@@ -10,9 +10,10 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel
 
-from perdure.errors import Unavailable
+from perdure.errors import Forbidden, Unavailable
 from perdure.metrics import REGISTRY
 from perdure.server.parameters import Perdure
+from perdure.tenancy import Confined
 from perdure.types.turns import EndReason, PauseReason, ServiceStatus, Status
 
 PATIENCE = 6
@@ -53,6 +54,8 @@ async def get_status(client: Perdure) -> ServiceStatus:
 @metrics.get("/metrics", response_class=PlainTextResponse)
 async def get_metrics(client: Perdure) -> PlainTextResponse:
     """The store's queue and turns, and this process's model and tool calls, for Prometheus."""
+    if isinstance(client, Confined):
+        raise Forbidden("The metrics are of all tenants. Use the main token, with no `Perdure-Tenant` header.")
     gauges = _gauges(await client.status(), await client.tally())
     return PlainTextResponse(generate_latest(gauges) + generate_latest(REGISTRY), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 

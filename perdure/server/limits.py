@@ -3,11 +3,13 @@
 import re
 from dataclasses import dataclass
 from itertools import accumulate
+from urllib.parse import unquote
 
 from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from perdure.server.parameters import SLASH
 from perdure.server.problems import problem
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
@@ -15,6 +17,7 @@ MAX_BODY_BYTES_WITH_ATTACHMENTS = 32 * 1024 * 1024
 MAX_DEPTH = 64
 
 _TAKE_ATTACHMENTS = ("/v1/turns", "/v1/chat/completions", "/ag-ui")
+_OF_A_TENANT = re.compile(r"(?i)(?!.*%2F.*%2F)(/v1/(?:turns|conversations)/[^/]+)%2F([^/]+)(.*)")
 _STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _STEP)
 
@@ -25,7 +28,7 @@ class LimitRequests:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            _check_path(scope["raw_path"])
+            scope["path"] = _path(scope)
             unread = [await _read(Request(scope, receive))]
         except HTTPException as refusal:
             await problem(scope, refusal.status_code, refusal.detail)(scope, receive, send)
@@ -58,10 +61,14 @@ class Nesting:
         return max(depths)
 
 
-def _check_path(raw: bytes) -> None:
-    # Routes match the decoded path, where the id `a%2Fstop` would become the route that stops `a`.
-    if b"%2f" in raw.lower():
-        raise HTTPException(404, "No id has a '/' in it.")
+def _path(scope: Scope) -> str:
+    """Routes match the decoded path, where the id `a%2Fstop` would become the route that stops `a`."""
+    if b"%2f" not in scope["raw_path"].lower():
+        return str(scope["path"])
+    found = _OF_A_TENANT.fullmatch(scope["raw_path"].decode("latin-1"))
+    if found is None or (scope["method"] == "POST" and not found[3]):
+        raise HTTPException(404, "No id has a '/' in it, except after its tenant.")
+    return f"{unquote(found[1])}{SLASH}{unquote(found[2])}{unquote(found[3])}"
 
 
 async def _read(request: Request) -> bytes:

@@ -7,11 +7,21 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from perdure.client import Client
 from perdure.store.paging import MAX_LIMIT
+from perdure.tenancy import Confined
+
+SLASH = "\x1f"
+"""Stands for the `%2F` in an id while its route is matched. No id has a control character."""
 
 
 async def _client(request: Request) -> Client:
-    client: Client = request.app.state.client
+    """It runs before the route's own parameters are read."""
+    request.path_params.update({name: value.replace(SLASH, "/") for name, value in request.path_params.items()})
+    client: Client = request.state.client
     return client
+
+
+def is_end_user(client: Client) -> bool:
+    return isinstance(client, Confined) and client.user is not None
 
 
 Perdure = Annotated[Client, Depends(_client)]

@@ -11,7 +11,7 @@ from perdure.attachments import Attachment
 from perdure.client import Client
 from perdure.errors import InvalidRequest
 from perdure.server.holding import STREAMS, EventStream, hold
-from perdure.server.parameters import Paging, Perdure, Strict
+from perdure.server.parameters import Paging, Perdure, Strict, is_end_user
 from perdure.types.turns import (
     MAX_ATTACHMENTS,
     Answer,
@@ -70,7 +70,7 @@ class Steer(Strict):
 @router.post("", status_code=202)
 async def start_turn(client: Perdure, body: Annotated[NewTurn, Body(examples=[{"message": "Say hello."}])]) -> Turn:
     """Accept a turn. The same `turn_id` again gives the same turn. A full queue gives 429."""
-    offers = await client.offers() if body.tools else None
+    offers = await client.offers() if body.tools and not is_end_user(client) else None
     if unknown := [name for name in body.tools or () if offers and name not in (*offers.tools, "delegate")]:
         raise InvalidRequest(
             f"tools: there is no tool {unknown[0][:100]!r}. The tools are: {', '.join(offers.tools if offers else ())}."

@@ -4,6 +4,7 @@ Each module holds plain functions of a `Transaction`. `Store` runs them: `await 
 """
 
 import asyncio
+import copy
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -42,6 +43,14 @@ class Store:
         self.writer = Writer(lambda name, batch: self.persist(log.append_batch, name, batch))
         self._settings = settings
         self._salvage = salvage
+        self.tenant: str | None = None
+        self._by_end_user = False
+
+    def confined(self, tenant: str, *, by_end_user: bool = False) -> "Store":
+        """The same store, as this tenant sees it."""
+        view = copy.copy(self)
+        view.tenant, view._by_end_user = tenant, by_end_user
+        return view
 
     async def open(self) -> None:
         try:
@@ -91,7 +100,9 @@ class Store:
 
     def _begin(self, db: Session, writes: bool) -> Transaction:
         is_postgres = self.database.is_postgres
-        return Transaction(db, self._settings, self._salvage, is_postgres, locks=writes and is_postgres)
+        return Transaction(
+            db, self._settings, self._salvage, is_postgres, writes and is_postgres, self.tenant, self._by_end_user
+        )
 
     async def _deliver(self, courier: Courier, signals: Sequence[Signal]) -> None:
         arrived = await asyncio.gather(*(courier.deliver(each.turn_id, each.name, each.payload) for each in signals))

@@ -1,7 +1,6 @@
 """Accepting a turn. The bounds are checked in the transaction that adds it, so they hold across processes."""
 
 import json
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +8,15 @@ from typing import Any
 from sqlalchemy import select
 
 from perdure.errors import Conflict, InvalidRequest
-from perdure.store import attachments, conversations, log, queue, requests, transcript
+from perdure.store import attachments, conversations, log, queue, requests, transcript, usage
 from perdure.store.schema import ConversationRow, RequestRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.text import digest, headline
 from perdure.types.events import Event
 from perdure.types.messages import Message
 from perdure.types.payloads import Begin, Plan, TurnInput
+from perdure.types.steps import Step
+from perdure.types.tenants import beside, tenant_of, within
 from perdure.types.turns import TurnRequest, new_id
 
 Planner = Callable[[Transaction, TurnRequest], Plan | None]
@@ -48,19 +49,28 @@ def accept(
     """Add a caller's turn, or find it again by its id. `history` opens a new conversation with those messages."""
     asked = [request.model_dump(exclude_defaults=True), [each.model_dump() for each in history]]
     fingerprint = digest(json.dumps(asked, sort_keys=True))
-    if request.turn_id and tx.lock("turn", request.turn_id) and (earlier := tx.db.get(RequestRow, request.turn_id)):
+    turn_id = request.turn_id and within(tx.tenant, request.turn_id)
+    if turn_id and tx.lock("turn", turn_id) and (earlier := tx.db.get(RequestRow, turn_id)):
         if earlier.digest != fingerprint:
-            raise Conflict(f"Turn {request.turn_id!r} exists with a different request. Choose another turn id.")
-        return tx.turn(request.turn_id)
-    if history:
-        conversation_id = request.conversation_id or new_id()
-        request = request.model_copy(update={"conversation_id": conversation_id})
-        title = headline(history[0].content)
-        conversation = conversations.create(tx, conversation_id, title=title, source=request.source, revision=1)
-        conversation.head = transcript.append(tx, conversation.tree, None, history)
-        conversation.context_tokens = sum(each.tokens for each in history)
-        attachments.keep(tx, conversation.tree, attachments.of(history))
-    return add(tx, route, request, planner, fingerprint=fingerprint)
+            raise Conflict(f"Turn {turn_id!r} exists with a different request. Choose another turn id.")
+        return tx.turn(turn_id)
+    conversation_id = within(tx.tenant, request.conversation_id or new_id())
+    request = request.model_copy(update={"conversation_id": conversation_id})
+    if not history:
+        return add(tx, route, request, planner, fingerprint=fingerprint)
+    if conversations.find(tx, conversation_id):
+        raise Conflict(f"There is already a conversation {conversation_id!r}. Choose another id.")
+    tree = conversations.new_tree(conversation_id)
+    earlier_step = Step(
+        head=transcript.append(tx, tree, None, history), context_tokens=sum(each.tokens for each in history)
+    )
+    attachments.keep(tx, tree, attachments.of(history))
+    if not request.ephemeral:
+        opened = {"title": headline(history[0].content), "source": request.source, "revision": 1, "tree": tree}
+        conversations.create(
+            tx, conversation_id, **opened, **earlier_step.model_dump(include={"head", "context_tokens"})
+        )
+    return add(tx, route, request, planner, fingerprint=fingerprint, tree=tree, first_step=earlier_step)
 
 
 def begin(tx: Transaction, route: Route, turn_id: str, order: Begin, planner: Planner) -> TurnRow:
@@ -75,7 +85,9 @@ def begin(tx: Transaction, route: Route, turn_id: str, order: Begin, planner: Pl
     if not (is_new or order.accepted or is_taken_over or turn.execution == order.execution):
         raise IdInUse(f"There is already a turn {turn_id!r}. Start the workflow with an id that has not been used.")
     tx.live_turn(turn_id).execution = order.execution
-    if request.plan is None and (plan := planner(tx, request.body)):
+    if request.plan is None and (
+        plan := planner(tx, request.body.model_copy(update={"conversation_id": turn.conversation_id}))
+    ):
         requests.pin(tx, turn, request, plan)
     return turn
 
@@ -102,9 +114,10 @@ def retry(tx: Transaction, route: Route, turn_id: str, changes: Mapping[str, obj
 def compact(tx: Transaction, route: Route, conversation_id: str, into: str | None, planner: Planner) -> TurnRow:
     """A compaction on request is a turn of its own, so that it waits for its conversation and is durable."""
     conversations.row(tx, conversation_id)
+    into = into and beside(conversation_id, into)
     if into and tx.db.get(ConversationRow, into):
         raise Conflict(f"There is already a conversation {into!r}. Choose another id to continue in.")
-    request = TurnRequest(message="Compact the conversation", conversation_id=conversation_id)
+    request = TurnRequest(message="Compact the conversation").model_copy(update={"conversation_id": conversation_id})
     return add(tx, route, request, planner, has_message=False, only_compacts=True, compact_into=into)
 
 
@@ -118,21 +131,24 @@ def add(
     bounded: bool = True,
     **columns: Any,
 ) -> TurnRow:
-    conversation_id = request.conversation_id or new_id()
+    """The request names its conversation as the store does, and so its tenant."""
+    conversation_id = request.conversation_id or ""
+    if bounded and (tenant := tenant_of(conversation_id)) and "parent_id" not in columns:
+        usage.check_budget(tx, tenant)
     conversation = _conversation(tx, conversation_id, request)
-    agent = request.agent or (conversation.agent if conversation else None)
-    request = request.model_copy(update={"conversation_id": conversation_id, "agent": agent})
+    request = request.model_copy(update={"agent": request.agent or (conversation.agent if conversation else None)})
+    tree = conversation.tree if conversation else conversations.new_tree(conversation_id)
     turn = TurnRow(
-        id=request.turn_id or new_id(request.message),
+        id=beside(conversation_id, request.turn_id or new_id(request.message)),
         number=tx.next_number(TurnRow),
+        tenant=tenant_of(conversation_id),
         conversation_id=conversation_id,
-        tree=conversation.tree if conversation else secrets.token_hex(16),
         title=headline(request.message),
         namespace_id=route.namespace_id,
         task_queue=route.task_queue,
-        agent=agent,
+        agent=request.agent,
         ephemeral=request.ephemeral,
-        **{"has_message": True, **columns},
+        **{"has_message": True, "tree": tree, **columns},
     )
     tx.db.add(turn)
     attachments.keep(tx, turn.tree, request.attachments)
@@ -155,5 +171,7 @@ def _conversation(tx: Transaction, id: str, request: TurnRequest) -> Conversatio
         raise Conflict(f"Conversation {id!r} was compacted into {conversation.continued_in!r}. Go on there.")
     conversation.agent = request.agent or conversation.agent
     if request.conversation_key and not conversation.key_hash and not conversation.is_fork:
-        conversation.key_hash = digest(conversation.source, request.conversation_key)
+        conversation.key_hash = digest(
+            conversation.source, request.conversation_key, *filter(None, [conversation.tenant])
+        )
     return conversation

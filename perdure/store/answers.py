@@ -16,12 +16,12 @@ from perdure.types.turns import is_id
 from perdure.types.waits import MAX_EARLY_ANSWERS, OpenWait, Resolution, answer_key
 
 
-def approve(tx: Transaction, turn_id: str, given: Resolution, *, as_operator: bool = True) -> None:
+def approve(tx: Transaction, turn_id: str, given: Resolution) -> None:
     """Answer an approval of this turn, or of one that it delegated."""
     asker, wait = _asker(tx, turn_id, given.key)
     first: Resolution | None
     if wait and wait.kind == "approval" and wait.call:
-        if wait.call.approval == "operator" and not as_operator:
+        if tx.by_end_user and (wait.call.approval == "operator" or wait.call.tool == "shell"):
             raise Forbidden("Only an operator can answer this approval.")
         if wait.deadline and wait.deadline < time.time():  # and no worker was up to see it pass
             given, wanted = Resolution(key=given.key, expired=True), given
@@ -33,7 +33,7 @@ def approve(tx: Transaction, turn_id: str, given: Resolution, *, as_operator: bo
     return _check_agrees(first, _shortened(tx, turn_id, given))
 
 
-def answer(tx: Transaction, turn_id: str, key: str, value: JsonValue, *, as_operator: bool = True) -> None:
+def answer(tx: Transaction, turn_id: str, key: str, value: JsonValue) -> None:
     """Answer a question of this turn, or of one that it delegated. One that is yet to be asked finds it waiting."""
     given = Resolution.answering(key, value)
     assert given.result
@@ -41,7 +41,7 @@ def answer(tx: Transaction, turn_id: str, key: str, value: JsonValue, *, as_oper
     given = given.model_copy(update={"result": given.result.model_copy(update={"content": content, "whole": whole})})
     asker, wait = _asker(tx, turn_id, given.key)
     first = None if wait else _earlier(tx, turn_id, given.key)
-    if not as_operator and not first and not (wait and wait.from_user):
+    if tx.by_end_user and not first and not (wait and wait.from_user):
         raise Forbidden(f"Turn {turn_id!r} has no question {key!r} for its user.")
     if first is None:
         early = (InboxRow.turn_id == turn_id, InboxRow.key.startswith(answer_key("")), ~InboxRow.taken)

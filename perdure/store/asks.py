@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from sqlalchemy import bindparam, insert, select, update
 
 from perdure.errors import Conflict
-from perdure.store import log, steering
+from perdure.store import log, steering, usage
 from perdure.store.schema import AskRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.types.events import Event, Frames, custom
-from perdure.types.messages import Usage
 from perdure.types.payloads import ModelCall, ModelResult
 from perdure.types.steps import Step
 
@@ -66,11 +65,17 @@ def record(tx: Transaction, attempt: Attempt, result: ModelResult, events: Seque
     if not tx.run(_CLOSE, closing | {"asked": None, "attempt": None, "result": result}).rowcount:
         raise Superseded("A newer attempt at this model call has begun.")  # the next attempt finds any result
     log.append(tx, turn_id, *events)
+    usage.record(tx, attempt.message_id, turn_id, result.model, result.usage)
     return result
 
 
 def record_failure(
-    tx: Transaction, attempt: Attempt, reason: str, delay: float | None, *events: Event, spent: Usage | None = None
+    tx: Transaction,
+    attempt: Attempt,
+    reason: str,
+    delay: float | None,
+    *events: Event,
+    spent: ModelResult | None = None,
 ) -> None:
     """Withdraw a failed attempt's text. `delay` is the wait until the next one, or None if there is to be none."""
     tx.check_live(attempt.turn_id)
@@ -80,7 +85,8 @@ def record_failure(
     _withdraw(tx, row)
     log.append(tx, row.turn_id, *events)
     if spent:
-        row.asked = attempt.step.model_copy(update={"usage": attempt.step.usage + spent})
+        row.asked = attempt.step.model_copy(update={"usage": attempt.step.usage + spent.usage})
+        usage.record(tx, attempt.message_id, row.turn_id, spent.model, spent.usage)
     if delay is None:
         row.failures, row.failing_since = 0, None
         return

@@ -7,14 +7,15 @@ from sqlalchemy import delete, select
 from perdure.store.schema import BlobRow, MessageRow
 from perdure.store.transaction import Transaction
 from perdure.types.messages import AttachmentRef, Message
+from perdure.types.tenants import tenant_of
 
 
 def keep(tx: Transaction, tree: str, files: Iterable[AttachmentRef]) -> None:
-    """Store each file that the tree lacks. One that comes without its bytes is from another tree."""
+    """Store each file that the tree lacks. One that comes without its bytes is from another tree of its tenant."""
     for file in files:
         if tx.db.scalar(select(BlobRow.hash).where(BlobRow.hash == file.hash, BlobRow.owner == tree)):
             continue
-        if data := file.data or tx.db.scalar(select(BlobRow.data).where(BlobRow.hash == file.hash).limit(1)):
+        if data := file.data or _from_another(tx, tree, file.hash):
             tx.run(tx.insert_new(BlobRow), {"hash": file.hash, "owner": tree, "data": data})
 
 
@@ -32,3 +33,8 @@ def collect(tx: Transaction, tree: str, on_their_way: Iterable[AttachmentRef]) -
     used = {file.hash for file in (*on_their_way, *of(map(Message.model_validate_json, tx.db.scalars(carriers))))}
     for hash in set(tx.db.scalars(select(BlobRow.hash).where(BlobRow.owner == tree))) - used:
         tx.run(delete(BlobRow).where(BlobRow.hash == hash, BlobRow.owner == tree))
+
+
+def _from_another(tx: Transaction, tree: str, hash: str) -> bytes | None:
+    owners = tx.db.scalars(select(BlobRow.owner).where(BlobRow.hash == hash)).all()
+    return next((get(tx, owner, hash) for owner in owners if tenant_of(owner) == tenant_of(tree)), None)

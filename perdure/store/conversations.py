@@ -1,5 +1,6 @@
 """Conversations: each is a pointer to a head of the transcript, with a revision."""
 
+import re
 import secrets
 import time
 from typing import Any
@@ -10,23 +11,29 @@ from perdure.errors import Conflict, NotFound
 from perdure.store import attachments, paging, transcript
 from perdure.store.schema import ConversationRow
 from perdure.store.transaction import Transaction
+from perdure.text import digest
 from perdure.types.conversations import Conversation, ConversationSummary
-from perdure.types.turns import Page, is_id, new_id
+from perdure.types.tenants import beside, tenant_of
+from perdure.types.turns import Page, new_id
 
 
 def create(tx: Transaction, id: str, **columns: Any) -> ConversationRow:
     if find(tx, id):
         raise Conflict(f"There is already a conversation {id!r}. Choose another id.")
-    columns = {"tree": secrets.token_hex(16), **columns}
+    columns = {"tree": new_tree(id), "tenant": tenant_of(id), **columns}
     conversation = ConversationRow(id=id, number=tx.next_number(ConversationRow), **columns)
     tx.db.add(conversation)
     tx.db.flush()
     return conversation
 
 
+def new_tree(id: str) -> str:
+    return beside(id, secrets.token_hex(16))
+
+
 def find(tx: Transaction, id: str) -> ConversationRow | None:
     tx.lock_conversation(id)
-    return tx.db.get(ConversationRow, id) if is_id(id) else None
+    return tx.db.get(ConversationRow, id) if tx.may_see(id) else None
 
 
 def row(tx: Transaction, id: str) -> ConversationRow:
@@ -35,13 +42,22 @@ def row(tx: Transaction, id: str) -> ConversationRow:
     return conversation
 
 
+def agent_of(tx: Transaction, id: str) -> str | None:
+    return conversation.agent if (conversation := find(tx, id)) else None
+
+
 def cache_scope(conversation: ConversationRow) -> str:
     """The routing key that lets a provider keep this conversation on one warm cache."""
     if conversation.source == "tool" or conversation.is_fork:
-        return conversation.id
+        return own_scope(conversation.id)
     if conversation.key_hash:
         return f"gwk_{conversation.key_hash}"
-    return conversation.lineage or conversation.id
+    return own_scope(conversation.lineage or conversation.id)
+
+
+def own_scope(id: str) -> str:
+    """A provider is not told a tenant's name."""
+    return digest(id) if tenant_of(id) else id
 
 
 def commit(tx: Transaction, conversation: ConversationRow, revision: int | None, head: str | None) -> ConversationRow:
@@ -58,7 +74,7 @@ def continue_into(tx: Transaction, old: ConversationRow, id: str, head: str | No
     """End `old`, and go on from the context at `head` in a new conversation that shares no rows with it."""
     new = _offspring(tx, old, id, key_hash=old.key_hash, lineage=old.lineage or old.id)
     context = transcript.context(tx, head)
-    new.head, old.continued_in = transcript.append(tx, new.tree, None, context), id
+    new.head, old.continued_in = transcript.append(tx, new.tree, None, context), new.id
     attachments.keep(tx, new.tree, attachments.of(context))
     return new
 
@@ -73,8 +89,18 @@ def get(tx: Transaction, id: str, *, context: bool = False) -> Conversation:
     return Conversation(**dict(_summary(conversation)), messages=messages)
 
 
+def attachment(tx: Transaction, id: str, hash: str) -> bytes:
+    """The bytes of a file that the conversation, a fork of it or one of their live turns has."""
+    tree = row(tx, id).tree
+    if (data := attachments.get(tx, tree, hash) if re.fullmatch("[0-9a-f]{1,128}", hash) else None) is None:
+        raise NotFound(f"Conversation {id!r} has no attachment {hash[:128]!r}.")
+    return data
+
+
 def page(tx: Transaction, source: str | None, limit: int, after: str | None) -> Page[ConversationSummary]:
-    query = select(ConversationRow).where(*([ConversationRow.source == source] if source else []))
+    query = select(ConversationRow).where(
+        *([ConversationRow.source == source] if source else []), *tx.ours(ConversationRow.tenant)
+    )
     rows, next = paging.fetch(tx, query, ConversationRow.number, limit, after)
     return Page(items=[_summary(each) for each in rows], next=next)
 
@@ -86,7 +112,7 @@ def _fork(tx: Transaction, parent: ConversationRow, id: str) -> ConversationRow:
 
 def _offspring(tx: Transaction, parent: ConversationRow, id: str, **columns: Any) -> ConversationRow:
     inherited = {name: getattr(parent, name) for name in ("title", "source", "workspace", "agent", "project_prompt")}
-    return create(tx, id, parent_id=parent.id, revision=1, **inherited, **columns)
+    return create(tx, beside(parent.id, id), parent_id=parent.id, revision=1, **inherited, **columns)
 
 
 def _summary(conversation: ConversationRow) -> ConversationSummary:

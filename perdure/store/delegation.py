@@ -7,10 +7,11 @@ from perdure.store.transaction import Transaction
 from perdure.text import cut
 from perdure.types.payloads import Plan, ToolOrder
 from perdure.types.steps import CallResult
+from perdure.types.tenants import beside, local
 from perdure.types.turns import TurnRequest, new_id
 from perdure.types.waits import Resolution, child_id
 
-_INHERITED = {"ephemeral", "metadata", "workspace", "approval"}
+_INHERITED = {"ephemeral", "metadata", "workspace", "approval", "for_end_user"}
 
 
 def accept(
@@ -18,7 +19,8 @@ def accept(
 ) -> None:
     """The child is the agent that the call names, or else a copy of its parent that gives a plain answer."""
     asked = requests.row(tx, parent.id).body
-    own = {"turn_id": child_id(order.call.key), "conversation_id": new_id(), "source": "tool", "agent": agent}
+    ids = {"turn_id": child_id(parent.id, order.call.key), "conversation_id": beside(parent.id, new_id())}
+    own = {**ids, "source": "tool", "agent": agent}
     if agent:
         request = TurnRequest(message=task, **asked.model_dump(include=_INHERITED)).model_copy(update=own)
     else:
@@ -57,13 +59,13 @@ def _plan(tx: Transaction, parents: Plan, order: ToolOrder, agents: Plan | None)
 def report(tx: Transaction, child: TurnRow, parent: TurnRow) -> None:
     """Give the parent an ended child's answer and usage."""
     if child.end_reason == "completed":
-        answer = cut(child.answer or "", 30_000, f"Conversation {child.conversation_id} has it all.")
+        answer = cut(child.answer or "", 30_000, f"Conversation {local(child.conversation_id)} has it all.")
         result = CallResult(content=answer, usage=child.usage)
     else:
         told = f"The delegated task was interrupted: it ended as {child.end_reason}. {child.error or ''}".strip()
         result = CallResult(
             content=told, outcome="interrupted" if child.end_reason == "stopped" else "error", usage=child.usage
         )
-    call = next(call for call in receipts.catch_up(tx, parent).calls if child_id(call.key) == child.id)
+    call = next(call for call in receipts.catch_up(tx, parent).calls if child_id(parent.id, call.key) == child.id)
     parent.usage += child.usage
     waits.answer(tx, parent, Resolution(key=call.key, result=receipts.record(tx, parent.id, call, result)))

@@ -12,6 +12,7 @@ from perdure.store import (
     queue,
     receipts,
     steering,
+    tallies,
     transcript,
     waits,
 )
@@ -131,3 +132,4 @@ def _seal(tx: Transaction, turn: TurnRow, ending: Ending, saved: ConversationRow
     turn.end_reason, turn.status, turn.error = ending.reason, ending.status, ending.error
     turn.ended_at = turn.prunable_since = time.time()
     turn.pause_reason = turn.next_retry_at = None
+    tallies.add(tx, {ending.reason: 1})

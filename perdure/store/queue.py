@@ -3,8 +3,7 @@
 import itertools
 import time
 
-from sqlalchemy import func, select
-from sqlalchemy.orm import InstrumentedAttribute
+from sqlalchemy import bindparam, func, or_, select
 
 from perdure.errors import QueueFull
 from perdure.store import attachments, inbox, transcript
@@ -17,6 +16,16 @@ PENDING: tuple[Place, ...] = ("behind", "ready")
 CHECK_AFTER = 5
 """Seconds between the sweep's questions about one turn."""
 
+_round_of = select(func.max(QueueRow.round)).where(QueueRow.task_queue == bindparam("task_queue"))
+_ROUNDS = select(
+    _round_of.where(QueueRow.place == "running").scalar_subquery(),
+    _round_of.with_only_columns(func.min(QueueRow.round)).where(QueueRow.place == "ready").scalar_subquery(),
+    _round_of.where(
+        or_(*(QueueRow.place == place for place in (*PENDING, "running"))),
+        func.coalesce(QueueRow.tenant, "") == bindparam("tenant"),
+    ).scalar_subquery(),
+)
+
 
 def join(tx: Transaction, turn: TurnRow, *, bounded: bool) -> None:
     """If the queue is full, the transaction is undone and leaves no trace."""
@@ -25,7 +34,7 @@ def join(tx: Transaction, turn: TurnRow, *, bounded: bool) -> None:
     row = QueueRow(
         turn_id=turn.id, number=turn.number, task_queue=turn.task_queue, conversation_id=held, place="behind"
     )
-    row.idle, row.check_at = False, time.time() + CHECK_AFTER
+    row.tenant, row.round, row.idle, row.check_at = turn.tenant, _round(tx, turn), False, time.time() + CHECK_AFTER
     tx.db.add(row)
     if not ahead:
         _take_conversation(tx, turn, row)
@@ -34,14 +43,19 @@ def join(tx: Transaction, turn: TurnRow, *, bounded: bool) -> None:
     if not bounded or row.place not in PENDING:
         return
     bound = tx.settings.max_pending
-    if (seat := _free_number(tx, turn.task_queue, QueueRow.seat, bound)) is None:
+    if (seat := _free_number(tx, row, "seat", bound)) is None:
         raise QueueFull(f"{bound} turns are already waiting. Try again shortly, or raise PERDURE_MAX_PENDING.")
     if len(ahead) > bound // 2:
         raise QueueFull(
             f"{len(ahead) - 1} turns are already waiting for conversation {held!r}, which is its share of the "
             "queue. Try again when its current turn has ended."
         )
-    row.seat = seat
+    row.seat, share = seat, tx.settings.max_pending_per_tenant
+    if row.tenant:
+        share = (bound + 1) // 2 if share is None else share
+        if (tenant_seat := _free_number(tx, row, "tenant_seat", share)) is None:
+            raise QueueFull(f"{share} turns of this tenant are already waiting. Try again shortly.")
+        row.tenant_seat = tenant_seat
 
 
 def want_slot(tx: Transaction, turn: TurnRow, wanted: bool, *, awake: bool = False) -> bool:
@@ -73,15 +87,22 @@ def leave(tx: Transaction, turn: TurnRow) -> None:
 
 def grant(tx: Transaction, task_queue: str, *, awake: str | None = None) -> None:
     """Give each free slot to the turn at the front. One that another transaction has locked is left to that one."""
-    front = select(QueueRow).where(QueueRow.task_queue == task_queue).order_by(QueueRow.number).limit(1)
+    front = select(QueueRow).where(QueueRow.task_queue == task_queue).order_by(QueueRow.round, QueueRow.number).limit(1)
+    share, full = tx.settings.max_concurrent_per_tenant, list[str]()
     for place in ("returning", "ready"):
         while row := tx.db.scalar(
-            front.where(QueueRow.place == place).with_for_update(skip_locked=True),
+            front.where(QueueRow.place == place, func.coalesce(QueueRow.tenant, "").not_in(full)).with_for_update(
+                skip_locked=True
+            ),
             execution_options={"populate_existing": True},
         ):
-            if (slot := _free_number(tx, task_queue, QueueRow.slot, tx.settings.max_concurrent)) is None:
+            tenant_slot = _free_number(tx, row, "tenant_slot", share) if row.tenant and share else None
+            if row.tenant and share and tenant_slot is None:
+                full.append(row.tenant)
+                continue
+            if (slot := _free_number(tx, row, "slot", tx.settings.max_concurrent)) is None:
                 return
-            row.place, row.slot, row.seat = "running", slot, None
+            row.place, row.slot, row.tenant_slot = "running", slot, tenant_slot
             children = select(QueueRow).join(TurnRow, TurnRow.id == QueueRow.turn_id)
             for each in (row, *tx.db.scalars(children.where(TurnRow.root_id == row.turn_id))):
                 if not each.idle and each.turn_id != awake:
@@ -95,13 +116,17 @@ def waiting_for(tx: Transaction, conversation_id: str) -> list[QueueRow]:
 
 
 def count(tx: Transaction, *places: Place) -> int:
-    here = (QueueRow.task_queue == tx.settings.task_queue, QueueRow.place.in_(places))
+    here = (QueueRow.task_queue == tx.settings.task_queue, QueueRow.place.in_(places), *tx.ours(QueueRow.tenant))
     return tx.db.scalars(select(func.count()).where(*here)).one()
 
 
 def oldest_wait(tx: Transaction) -> float:
     pending = select(func.min(TurnRow.created_at)).join(QueueRow, QueueRow.turn_id == TurnRow.id)
-    oldest = tx.db.scalar(pending.where(QueueRow.task_queue == tx.settings.task_queue, QueueRow.place.in_(PENDING)))
+    oldest = tx.db.scalar(
+        pending.where(
+            *tx.ours(QueueRow.tenant), QueueRow.task_queue == tx.settings.task_queue, QueueRow.place.in_(PENDING)
+        )
+    )
     return time.time() - oldest if oldest else 0
 
 
@@ -118,7 +143,7 @@ def _review(tx: Transaction, root: TurnRow, awake: str | None = None) -> bool:
     if has_work and row.place == "aside":
         row.place = "returning"
     elif not has_work and row.place in ("ready", "returning", "running"):
-        row.place, row.slot, row.seat = "aside", None, None
+        row.place = "aside"
     if row.place != "running":
         grant(tx, root.task_queue, awake=awake)
     return row.place == "running"
@@ -126,7 +151,7 @@ def _review(tx: Transaction, root: TurnRow, awake: str | None = None) -> bool:
 
 def _take_conversation(tx: Transaction, turn: TurnRow, row: QueueRow) -> None:
     """Start from the conversation as it now stands. Nothing else changes it until this turn ends."""
-    head, tokens = None, 0
+    head, tokens = (turn.first_step.head, turn.first_step.context_tokens) if turn.first_step else (None, 0)  # a history
     if conversation := tx.db.get(ConversationRow, turn.conversation_id):
         head, tokens = conversation.head, conversation.context_tokens
         turn.base_revision, turn.tree = conversation.revision, conversation.tree
@@ -140,15 +165,23 @@ def _take_conversation(tx: Transaction, turn: TurnRow, row: QueueRow) -> None:
     row.place = "child" if turn.parent_id else "aside" if row.idle else "ready"
 
 
-def _free_number(tx: Transaction, task_queue: str, kind: InstrumentedAttribute[int | None], bound: int) -> int | None:
+def _round(tx: Transaction, turn: TurnRow) -> int:
+    """The round that is being served, or the one after its tenant's last if that is later."""
+    serving, front, own = tx.run(_ROUNDS, {"task_queue": turn.task_queue, "tenant": turn.tenant or ""}).one()
+    return int(max(serving or 0, (front or 0) - 1, 0 if own is None else own + 1))
+
+
+def _free_number(tx: Transaction, row: QueueRow, name: str, bound: int) -> int | None:
     """A slot or a seat that no turn has, and that no other transaction is about to take."""
-    places = ["running"] if kind is QueueRow.slot else PENDING
-    held = select(kind).where(QueueRow.task_queue == task_queue, QueueRow.place.in_(places), kind.is_not(None))
+    kind, places = getattr(QueueRow, name), ["running"] if name.endswith("slot") else PENDING
+    tenant = row.tenant if name.startswith("tenant") else None
+    held = select(kind).where(QueueRow.task_queue == row.task_queue, QueueRow.place.in_(places), kind.is_not(None))
+    held = held.where(QueueRow.tenant == tenant) if tenant else held
     taken = set(tx.db.scalars(held))
     free = (number for number in range(bound) if number not in taken)
     for number in itertools.islice(free, max(bound - len(taken), 0)):
         # Another transaction may have taken it and committed since the first look.
-        if tx.lock(task_queue, kind.key, number, wait=False) and not (
+        if tx.lock(row.task_queue, tenant, name, number, wait=False) and not (
             tx.locks and tx.db.execute(held.where(kind == number)).first()
         ):
             return number

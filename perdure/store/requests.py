@@ -9,11 +9,14 @@ from perdure.store.schema import ConversationRow, LabelRow, RequestRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.text import digest
 from perdure.types.payloads import Plan, Start
+from perdure.types.tenants import local
 from perdure.types.turns import TurnRequest
 
 
 def add(tx: Transaction, turn: TurnRow, request: TurnRequest, fingerprint: str) -> RequestRow:
-    row = RequestRow(turn_id=turn.id, digest=fingerprint, caller_metadata=request.metadata, body=request)
+    ids = {"conversation_id": local(turn.conversation_id), "turn_id": request.turn_id and local(turn.id)}
+    body = request.model_copy(update=ids)
+    row = RequestRow(turn_id=turn.id, digest=fingerprint, caller_metadata=request.metadata, body=body)
     tx.db.add_all([row, *(LabelRow(label=label(*entry), number=turn.number) for entry in request.metadata.items())])
     return row
 
@@ -54,7 +57,7 @@ def start(tx: Transaction, turn: TurnRow) -> Start | None:
     if plan is None or plan.describes_project or turn.first_step is None:
         return None
     conversation = None if turn.ephemeral else tx.db.get(ConversationRow, turn.conversation_id)
-    scope = conversations.cache_scope(conversation) if conversation else turn.conversation_id
+    scope = conversations.cache_scope(conversation) if conversation else conversations.own_scope(turn.conversation_id)
     where = {"conversation_id": turn.conversation_id, "tree": turn.tree, "cache_scope": scope, "task": turn.task}
     hash = blobs.put(tx, turn.id, plan.model_copy(update=where).model_dump_json().encode())
     return Start(

@@ -4,7 +4,7 @@ import json
 import time
 from typing import Any, ClassVar, Literal
 
-from pydantic import JsonValue, TypeAdapter
+from pydantic import BaseModel, JsonValue, TypeAdapter
 from sqlalchemy import BigInteger, Dialect, Double, Index, Text, TypeDecorator
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
@@ -75,10 +75,14 @@ class BlobRow(Row):
 
 class ConversationRow(Row):
     __tablename__ = "conversations"
-    __table_args__ = (Index("ix_conversations_source", "source", "number"),)
+    __table_args__ = (
+        Index("ix_conversations_source", "source", "number"),
+        Index("ix_conversations_tenant", "tenant", "number"),
+    )
 
     id: Mapped[str] = mapped_column(primary_key=True)
     number: Mapped[int] = mapped_column(index=True, unique=True)
+    tenant: Mapped[str | None]
     tree: Mapped[str] = mapped_column(index=True)
     title: Mapped[str]
     source: Mapped[str]
@@ -96,7 +100,7 @@ class ConversationRow(Row):
     """The first of the conversations that compaction continued into this one."""
     continued_in: Mapped[str | None]
     created_at: Mapped[float] = mapped_column(default=time.time)
-    updated_at: Mapped[float] = mapped_column(default=time.time)
+    updated_at: Mapped[float] = mapped_column(default=time.time, index=True)
 
 
 class TurnRow(Row):
@@ -104,10 +108,12 @@ class TurnRow(Row):
     __table_args__ = (
         Index("ix_turns_conversation", "conversation_id", "number"),
         Index("ix_turns_status", "status", "number"),
+        Index("ix_turns_tenant", "tenant", "number"),
     )
 
     id: Mapped[str] = mapped_column(primary_key=True)
     number: Mapped[int] = mapped_column(index=True, unique=True)
+    tenant: Mapped[str | None]
     conversation_id: Mapped[str]
     tree: Mapped[str]
     title: Mapped[str]
@@ -185,19 +191,25 @@ class QueueRow(Row):
     """A live turn's place. Slots and seats are numbered, so that taking one needs no count and no common lock."""
 
     __tablename__ = "queue"
-    __table_args__ = (Index("ix_queue_place", "task_queue", "place", "number"),)
+    __table_args__ = (Index("ix_queue_place", "task_queue", "place", "round", "number"),)
 
     turn_id: Mapped[str] = mapped_column(primary_key=True)
     number: Mapped[int]
+    round: Mapped[int]
+    """Each of a tenant's turns is a round after its last, so free slots go round the tenants."""
+    tenant: Mapped[str | None] = mapped_column(index=True)
     task_queue: Mapped[str]
     conversation_id: Mapped[str | None] = mapped_column(index=True)
     """The conversation that it holds or waits for. An ephemeral turn needs none."""
     place: Mapped[Place]
     idle: Mapped[bool] = mapped_column(default=False)
     slot: Mapped[int | None]
-    """One of `max_concurrent`, while it runs."""
+    """One of `max_concurrent`. It counts while the turn runs."""
     seat: Mapped[int | None]
-    """One of `max_pending`, until it first runs."""
+    """One of `max_pending`. It counts while the turn is behind or ready."""
+    tenant_slot: Mapped[int | None]
+    tenant_seat: Mapped[int | None]
+    """The same, of its tenant's bounds."""
     check_at: Mapped[float] = mapped_column(index=True)
     """When the sweep should next ask Temporal about it."""
 
@@ -257,6 +269,50 @@ class SeenRow(Row):
     """A conversation's id, or a slash and the id of an ephemeral turn."""
     path: Mapped[str] = mapped_column(primary_key=True)
     version: Mapped[str]
+
+
+class UsageRow(Row):
+    __tablename__ = "usage"
+    __table_args__ = (Index("ix_usage_tenant", "tenant", "day"),)
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    day: Mapped[int] = mapped_column(index=True)
+    """Since the epoch."""
+    tenant: Mapped[str | None]
+    model: Mapped[str]
+    prompt_tokens: Mapped[int]
+    cached_tokens: Mapped[int]
+    completion_tokens: Mapped[int]
+    cost: Mapped[float | None]
+
+
+class TallyRow(Row):
+    __tablename__ = "tallies"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    end_reason: Mapped[EndReason]
+    turns: Mapped[int]
+
+
+class Traces(BaseModel, frozen=True):
+    """What names a deleted turn's files in a home: its calls' keys, and the digests of its ids."""
+
+    call_keys: list[str]
+    turn: str
+    conversation: str
+
+
+class LeftoverRow(Row):
+    __tablename__ = "leftovers"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    traces: Mapped[Traces] = mapped_column(Json(Traces))
+    created_at: Mapped[float] = mapped_column(default=time.time, index=True)
+    namespace_id: Mapped[str]
+    # These three are cleared once the workflow's history is deleted.
+    turn_id: Mapped[str | None]
+    tenant: Mapped[str | None]
+    due_at: Mapped[float | None] = mapped_column(index=True)
 
 
 class EventRow(Row):

@@ -1,7 +1,5 @@
 """What a conversation's model has seen of each file. The file tools write the text, and only they read it."""
 
-from sqlalchemy import delete
-
 from perdure.store.schema import SeenRow
 from perdure.store.transaction import Transaction
 from perdure.text import digest
@@ -16,7 +14,3 @@ def put(tx: Transaction, owner: str, path: str, version: str) -> None:
     key = {"owner": owner, "path": digest(ascii(path))}
     if not tx.run(tx.insert_new(SeenRow).returning(SeenRow.path), key | {"version": version}).first():
         tx.db.merge(SeenRow(**key, version=version))
-
-
-def forget(tx: Transaction, owner: str) -> None:
-    tx.run(delete(SeenRow).where(SeenRow.owner == owner))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import func, select
 
-from perdure.errors import QueueFull
+from perdure.errors import Forbidden, QueueFull
 from perdure.store import admission, blobs, inbox, log, requests
 from perdure.store.schema import ConversationRow, InboxRow, TurnRow
 from perdure.store.transaction import Transaction
@@ -22,6 +22,8 @@ def send(tx: Transaction, turn_id: str, id: str, text: str, *, by_signal: bool =
     None if the turn has already seen this message.
     """
     turn = tx.turn(turn_id)
+    if tx.by_end_user and (plan := requests.row(tx, turn_id).plan) and plan.has_free_shell:
+        raise Forbidden(f"Turn {turn_id!r} runs commands outside the sandbox, so an end user may not steer it.")
     if row := tx.db.get(InboxRow, (turn_id, "deliver", id)):
         return None if row.taken else _message(row)
     if turn.end_reason or turn.first_step is None or turn.only_compacts:
@@ -66,6 +68,7 @@ def follow_up(tx: Transaction, turn: TurnRow, texts: Sequence[str], *, bounded: 
         "attachments": [],
         "turn_id": None,
         "conversation_id": conversation_id,
+        "for_end_user": tx.by_end_user or asked.body.for_end_user,
     }
     request = asked.body.model_copy(update=own)
     route = admission.Route(turn.namespace_id, turn.task_queue)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sqlalchemy import CursorResult, Executable, Insert, Sequence, bindparam, func, select
+from sqlalchemy import ColumnElement, CursorResult, Executable, Insert, Sequence, bindparam, func, select
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import InstrumentedAttribute, Session
 
 from perdure.errors import Conflict, NotFound
 from perdure.settings import Settings
@@ -17,7 +17,8 @@ from perdure.text import digest
 from perdure.types.events import Event
 from perdure.types.messages import ToolResult
 from perdure.types.payloads import TurnInput
-from perdure.types.turns import is_id
+from perdure.types.tenants import tenant_of
+from perdure.types.turns import is_stored_id
 
 Salvage = Callable[[Settings, str], ToolResult | None]
 """Finds what a detached command has left on this machine, by its call's key."""
@@ -49,6 +50,9 @@ class Transaction:
     salvage: Salvage
     is_postgres: bool
     locks: bool
+    tenant: str | None = None
+    """If set, nothing that is not this tenant's is found."""
+    by_end_user: bool = False
     unwritten: defaultdict[str, list[Event]] = field(default_factory=lambda: defaultdict(list))
     appended: defaultdict[str, list[Event]] = field(default_factory=lambda: defaultdict(list))
     to_start: list[tuple[TurnRow, TurnInput]] = field(default_factory=list)
@@ -59,6 +63,13 @@ class Transaction:
         """Run a statement past the ORM, for what each step of a turn does."""
         self.db.flush()
         return self.db.connection().execute(statement, values)
+
+    def may_see(self, id: str) -> bool:
+        return is_stored_id(id) and self.tenant in (None, tenant_of(id))
+
+    def ours(self, tenant: InstrumentedAttribute[str | None]) -> list[ColumnElement[bool]]:
+        """The condition that confines a list."""
+        return [tenant == self.tenant] if self.tenant else []
 
     def insert_new(self, kind: type[Row]) -> Insert:
         """An insert that leaves a row alone if it is there."""
@@ -81,7 +92,7 @@ class Transaction:
     def turn(self, turn_id: str, *, alone: bool = False) -> TurnRow:
         """Locked with its conversation, unless the work is on this turn `alone`."""
         if turn_id not in self._turns:
-            turn = self.db.get(TurnRow, turn_id) if is_id(turn_id) else None
+            turn = self.db.get(TurnRow, turn_id) if self.may_see(turn_id) else None
             if turn and self.locks:
                 if not alone:
                     self.root(turn)

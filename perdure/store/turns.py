@@ -11,7 +11,7 @@ from perdure.store.transaction import Transaction
 from perdure.types.turns import Page, ServiceStatus, Status, Turn, TurnFilter
 
 _OWN = [
-    *("id", "conversation_id", "title", "end_reason", "answer", "output", "agent", "ephemeral"),
+    *("id", "tenant", "conversation_id", "title", "end_reason", "answer", "output", "agent", "ephemeral"),
     *("created_at", "started_at", "ended_at", "retry_of", "parent_id", "followed_by"),
 ]
 _SHOWN = ["status", "pause_reason", "error", "next_retry_at"]
@@ -46,7 +46,7 @@ def view(tx: Transaction, turn: TurnRow) -> Turn:
 
 def page(tx: Transaction, wanted: TurnFilter, limit: int, after: str | None) -> Page[Turn]:
     """Delegated turns are listed only under their own conversation: elsewhere their root speaks for them."""
-    query, number = select(TurnRow), TurnRow.number
+    query, number = select(TurnRow).where(*tx.ours(TurnRow.tenant)), TurnRow.number
     if wanted.conversation_id:
         query = query.where(TurnRow.conversation_id == wanted.conversation_id)
     else:
@@ -69,13 +69,6 @@ def page(tx: Transaction, wanted: TurnFilter, limit: int, after: str | None) -> 
     rows, next = paging.fetch(tx, query, number, limit, after)
     views = (view(tx, each) for each in rows)
     return Page(items=[each for each in views if not statuses or each.status in statuses], next=next)
-
-
-def tally(tx: Transaction) -> dict[tuple[Status, str], int]:
-    """How many turns there are of each status and reason."""
-    reason = func.coalesce(TurnRow.end_reason, TurnRow.pause_reason)
-    counts = tx.run(select(TurnRow.status, reason, func.count()).group_by(TurnRow.status, reason))
-    return {(status, reason or ""): count for status, reason, count in counts}
 
 
 def service_status(tx: Transaction, temporal_address: str, temporal_ui_url: str | None) -> ServiceStatus:

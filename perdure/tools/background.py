@@ -34,8 +34,8 @@ def record(command: str, context: ToolContext) -> Command:
     settings, key = context.settings, context.idempotency_key
     entry = _Record(
         key=key,
-        turn_id=context.turn_id,
-        conversation_id=context.conversation_id,
+        turn_id=context.stored(context.turn_id),
+        conversation_id=context.stored(context.conversation_id),
         command=cut(redact(clean(command), settings.secrets), 2000),
         started_at=time.time(),
     )

@@ -20,6 +20,7 @@ from perdure.text import clean, cut, redact
 from perdure.tools.output import LIMIT, keep
 from perdure.tools.seen import Seen, SeenInMemory
 from perdure.types.messages import ToolResult, ToolSpec
+from perdure.types.tenants import within
 from perdure.types.turns import is_id
 
 logger = logging.getLogger(__name__)
@@ -66,8 +67,10 @@ class ToolContext(Generic[Deps]):
 
     idempotency_key: str = field(default_factory=lambda: uuid.uuid4().hex)
     """The same for each attempt at this call, and for no other call. Hand it to outside APIs."""
+    tenant: str | None = None
     turn_id: str = ""
     conversation_id: str = ""
+    """Both as the tenant knows them."""
     metadata: dict[str, JsonValue] = field(default_factory=dict)
     """The caller's own data about the turn. The model can neither see nor change it."""
     deps: Deps = cast(Any, None)  # noqa: RUF009
@@ -84,6 +87,10 @@ class ToolContext(Generic[Deps]):
     """What the model has seen of each file in this conversation. The file tools keep it."""
     on_late: Callable[[ToolResult], None] = field(default=lambda result: None, repr=False)
     """perdure's own: takes the result of a sync tool that ran on past a stop or its timeout."""
+
+    def stored(self, id: str) -> str:
+        """One of this context's ids, as the store, Temporal and the operator know it."""
+        return within(self.tenant, id)
 
 
 @dataclass(kw_only=True, eq=False)

@@ -61,7 +61,16 @@ def launch(folder: Path, command: str, timeout: float, context: ToolContext, *, 
         )
     argv = [shutil.which("bash") or "/bin/sh"]
     store_url, import_path = context.settings.store_url, [os.path.realpath(entry) for entry in sys.path]
-    job = (str(folder), str(context.workspace), argv, timeout, background, store_url, context.turn_id, import_path)
+    job = (
+        str(folder),
+        str(context.workspace),
+        argv,
+        timeout,
+        background,
+        store_url,
+        context.stored(context.turn_id),
+        import_path,
+    )
     assert process.stdin
     with process.stdin:
         process.stdin.write(marshal.dumps(job))

@@ -75,7 +75,7 @@ shell.detached = True
 @tool(idempotent=True, approval="auto", timeout=60)
 def stop_command(id: str, *, context: ToolContext) -> str:
     """Stop a background command of this conversation. Until then it goes on, even after your answer."""
-    turns = in_background.turns_by_command(context.settings, context.conversation_id)
+    turns = in_background.turns_by_command(context.settings, context.stored(context.conversation_id))
     if id not in turns:
         raise ToolError(f"There is no such command on this machine. The ids are: {', '.join(turns) or 'none'}.")
     if in_background.stop_command(context.settings, turns[id], id).running:

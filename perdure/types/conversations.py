@@ -11,6 +11,7 @@ class ConversationSummary(BaseModel, frozen=True):
     """A conversation in a list."""
 
     id: str
+    tenant: str | None = None
     title: str
     revision: int
     source: str

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, JsonValue, model_val
 from perdure.text import clean, cut, headline
 from perdure.types.messages import Omittable, ToolSpec, Usage
 from perdure.types.steps import INLINE_CHARS, Call, CallResult, Excerpt, Steering, Step
+from perdure.types.tenants import local
 from perdure.types.turns import Answer, EndReason, PauseReason, Status, TurnRequest
 from perdure.types.waits import OpenWait, Resolution
 
@@ -53,6 +54,8 @@ class Plan(BaseModel, frozen=True):
     approval: Literal["ask", "auto", "waived"]
     metadata: dict[str, JsonValue]
     limits: Limits
+    tenant: str | None = None
+    for_end_user: bool = False
     agent: str | None = None
     specs: dict[str, ToolSpec] = {}
     """The tools as the model is told of them, whatever code a worker has."""
@@ -73,6 +76,11 @@ class Plan(BaseModel, frozen=True):
     cache_scope: str = ""
     task: str | None = None
     """The hash of the message that set the task."""
+
+    @property
+    def has_free_shell(self) -> bool:
+        """Whether commands run outside the sandbox with nobody asked."""
+        return "shell" in self.tools and self.approval in ("auto", "waived")
 
     def pruned(self) -> "Plan":
         """Less the specs that a worker can supply."""
@@ -98,7 +106,10 @@ class TurnInput(TurnRequest, frozen=True):
     @classmethod
     def preview(cls, request: TurnRequest) -> "TurnInput":
         """For a turn that the store has accepted, and so holds whole."""
-        return cls(message=cut(request.message, INLINE_CHARS), conversation_id=request.conversation_id)
+        return cls(
+            message=cut(request.message, INLINE_CHARS),
+            conversation_id=request.conversation_id and local(request.conversation_id),
+        )
 
 
 class Begin(BaseModel, frozen=True):

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue
 from perdure.text import clean
 from perdure.types.messages import AttachmentRef, Message, ToolCall, ToolSpec, Usage
 from perdure.types.schemas import checked
+from perdure.types.tenants import TENANT_NAME, local
 
 MAX_MESSAGE_BYTES = 1024 * 1024
 MAX_METADATA_BYTES = 16 * 1024
@@ -28,6 +29,11 @@ Phase = Literal["awaiting_model", "awaiting_tools", "final_response"]
 
 def is_id(text: str) -> bool:
     return bool(re.fullmatch("[^/\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,200}", text))
+
+
+def is_stored_id(text: str) -> bool:
+    """An id, perhaps after its tenant."""
+    return is_id(local(text)) and ("/" not in text or bool(re.fullmatch(TENANT_NAME, text.partition("/")[0])))
 
 
 def new_id(text: str = "") -> str:
@@ -120,6 +126,8 @@ class TurnRequest(BaseModel, frozen=True):
     """A folder under the configured workspace."""
     approval: Literal["ask", "auto"] | None = None
     """`auto` waives every `ask` approval of this turn, but none that needs an operator."""
+    for_end_user: bool = False
+    """Its user approves their own calls, so it gets `shell` only in the sandbox. An end user's token sets this."""
     max_steps: Budget | None = None
     max_tokens: Budget | None = None
     max_seconds: Annotated[float, Field(ge=0, le=10**9)] | None = None
@@ -209,6 +217,7 @@ class Turn(BaseModel, frozen=True):
     """One user message and all the work that answers it."""
 
     id: str
+    tenant: str | None = None
     conversation_id: str
     title: str
     status: Status
@@ -248,7 +257,7 @@ class Turn(BaseModel, frozen=True):
 class TurnFilter(BaseModel, frozen=True):
     status: list[Status] = []
     reason: EndReason | PauseReason | None = None
-    conversation_id: Id | None = None
+    conversation_id: Annotated[str, AfterValidator(lambda id: id if is_stored_id(id) else _id(id))] | None = None
     workspace: Line | None = None
     metadata: Annotated[dict[str, JsonValue], Field(max_length=16)] = {}
 

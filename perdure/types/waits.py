@@ -9,6 +9,7 @@ from pydantic import BaseModel, JsonValue
 from perdure.text import clean
 from perdure.types.messages import Omittable
 from perdure.types.steps import Call, CallResult
+from perdure.types.tenants import beside
 from perdure.types.turns import PauseReason, Status
 
 MAX_EARLY_ANSWERS = 64
@@ -61,6 +62,6 @@ def status_while(waits: Iterable[OpenWait]) -> Status | None:
     return "paused" if "pause" in kinds else "waiting" if kinds & {"approval", "question"} else None
 
 
-def child_id(key: str) -> str:
+def child_id(parent_id: str, key: str) -> str:
     """The turn that a `delegate` call starts."""
-    return f"delegate-{key}"
+    return beside(parent_id, f"delegate-{key}")

@@ -190,3 +190,13 @@ async def test_a_front_end_tool_that_is_never_run_does_not_block_the_thread(run,
     model.script(call("confetti"), say("Well."), say("Next."))
     await run(open={"threadId": "t"}, say="Party.", tools=tools)
     assert (await run(say="Never mind.", tools=tools)).said[-1] == ("assistant", "Next.")
+
+
+async def test_it_works_with_an_end_users_token(run, http, project, model):
+    token = (await http.post("/v1/tokens", json={"tenant": "ada"})).json()["token"]
+    (project.folder / "tenants/ada").mkdir(parents=True)
+    (project.folder / "tenants/ada/hers.txt").touch()
+    model.script(calls(("list_files", {}), ("edit_file", {"path": "hers.txt", "old": "a", "new": "b"})), say("Done."))
+    done = await run(open={"threadId": "t", "headers": {"Authorization": f"Bearer {token}"}}, say="Look.")
+    done = await run(resume=answer(done, approved=False))
+    assert done.said[-1] == ("assistant", "Done.") and model.requests[1].messages[-2]["content"].strip() == "hers.txt"

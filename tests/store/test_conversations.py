@@ -55,7 +55,6 @@ async def test_delete_removes_the_text_but_not_what_a_fork_shares(sql, client, p
 async def test_delete_removes_the_workflows_histories(client, temporal, model):
     model.script(say("Done."))
     turn = await finish(client, conversation_id="c")
-
     await client.delete_conversation("c")
 
     async def is_gone():

@@ -36,7 +36,7 @@ def temporal_argv(program: Path, folder: Path, port: int | str, ui_port: int | s
         *(str(program), "server", "start-dev", "--disable-config-file", "--disable-config-env", "--log-level=error"),
         *("--ip=127.0.0.1", f"--port={port}", f"--ui-port={ui_port}" if ui_port else "--headless"),
         f"--db-filename={folder / 'temporal.db'}",
-        *("--sqlite-pragma=journal_mode=WAL", "--sqlite-pragma=synchronous=FULL"),
+        *(f"--sqlite-pragma={pragma}" for pragma in ("journal_mode=WAL", "synchronous=FULL", "secure_delete=ON")),
         *(f"--dynamic-config-value={value}" for value in _TUNING),
         *(f"--search-attribute={name}=Keyword" for name in SEARCH_ATTRIBUTES),
     ]

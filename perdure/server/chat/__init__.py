@@ -23,7 +23,7 @@ from perdure.server.chat.wire import (
     usage,
 )
 from perdure.server.holding import STREAMS, EventStream, hold
-from perdure.server.parameters import Perdure
+from perdure.server.parameters import Perdure, is_end_user
 from perdure.server.problems import status_of
 from perdure.text import digest
 from perdure.types.turns import Turn
@@ -56,7 +56,7 @@ async def complete_chat(
         attachments=messages[-1].attachments or (),
         history=messages[:-1],
         agent=agent,
-        system_prompt=None if agent else body.system_prompt(),
+        system_prompt=None if agent or is_end_user(client) else body.system_prompt(),
         turn_id=f"chat-{digest(idempotency_key)}" if idempotency_key else None,
         conversation_key=x_conversation_key or None,
         source="openai",

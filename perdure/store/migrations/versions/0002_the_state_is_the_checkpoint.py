@@ -35,6 +35,10 @@ def upgrade() -> None:
     for table, name in (("conversations", "agent"), ("turns", "agent"), ("receipts", "wait"), ("workers", "catalogue")):
         op.add_column(table, sa.Column(name, Text))
     op.add_column("turns", sa.Column("is_typed", Boolean))
+    for table in ("conversations", "turns"):
+        op.add_column(table, sa.Column("tenant", Text))
+        op.create_index(f"ix_{table}_tenant", table, ["tenant", "number"])
+    op.create_index("ix_conversations_updated_at", "conversations", ["updated_at"])
     op.add_column("requests", sa.Column("taken_over", Text))
     op.execute(
         "UPDATE turns SET usage = '{' || " + " || ',' || ".join(f"""'"{n}": ' || {n}""" for n in _USAGE) + " || '}'"
@@ -42,10 +46,28 @@ def upgrade() -> None:
 
     _table("blobs", {"hash": Text, "owner": Text}, {"data": LargeBinary}, {}, "owner")
     _table("seen", {"owner": Text, "path": Text}, {"version": Text}, {})
-    place = {"number": BigInteger, "task_queue": Text, "place": Text, "idle": Boolean, "check_at": Double}
-    held = {"conversation_id": Text, "slot": BigInteger, "seat": BigInteger}
-    _table("queue", {"turn_id": Text}, place, held, "conversation_id", "check_at")
-    op.create_index("ix_queue_place", "queue", ["task_queue", "place", "number"])
+    place = {"number": BigInteger, "round": BigInteger, "task_queue": Text, "place": Text, "idle": Boolean}
+    held = {
+        "conversation_id": Text,
+        "tenant": Text,
+        **dict.fromkeys(("slot", "seat", "tenant_slot", "tenant_seat"), BigInteger),
+    }
+    _table("queue", {"turn_id": Text}, place | {"check_at": Double}, held, "conversation_id", "tenant", "check_at")
+    op.create_index("ix_queue_place", "queue", ["task_queue", "place", "round", "number"])
+    spent = {"day": BigInteger, "model": Text, **dict.fromkeys(_USAGE, BigInteger)}
+    _table("usage", {"id": Text}, spent, {"tenant": Text, "cost": Double}, "day")
+    op.create_index("ix_usage_tenant", "usage", ["tenant", "day"])
+    day, sums = "CAST(created_at AS BIGINT) / 86400", ", ".join(f"sum({name})" for name in _USAGE)
+    op.execute(
+        f"INSERT INTO usage (id, day, model, {', '.join(_USAGE)}) SELECT 'day-' || ({day}), {day}, 'unknown', {sums} "
+        f"FROM turns WHERE parent_id IS NULL AND prompt_tokens + completion_tokens > 0 GROUP BY {day}"
+    )
+    _table("tallies", {"id": Text}, {"end_reason": Text, "turns": BigInteger}, {})
+    op.execute(
+        "INSERT INTO tallies SELECT end_reason, end_reason, count(*) FROM turns WHERE end_reason <> '' GROUP BY 1"
+    )
+    left, pending = {"traces": Text, "created_at": Double, "namespace_id": Text}, {"turn_id": Text, "tenant": Text}
+    _table("leftovers", {"id": Text}, left, pending | {"due_at": Double}, "created_at", "due_at")
     asked = {"asked": Text, "attempt": Text, "failing_since": Double, "result": Text}
     _table("asks", {"turn_id": Text, "number": BigInteger}, {"attempt_from": BigInteger, "failures": BigInteger}, asked)
     keys, sent = {"turn_id": Text, "signal": Text, "key": Text}, {"payload": Text, "unsent_since": Double}
@@ -72,7 +94,7 @@ def _take_over(turn: Any, at: int) -> None:
     queued = {"turn_id": id, "number": turn["number"], "task_queue": turn["task_queue"], "place": place, "check_at": 0}
     held = {"slot": at if place == "running" else None, "seat": at if place in ("behind", "ready") else None}
     conversation_id = None if turn["ephemeral"] else turn["conversation_id"]
-    _insert("queue", **queued, **held, idle=bool(turn["idle"]), conversation_id=conversation_id)
+    _insert("queue", **queued, **held, round=0, idle=bool(turn["idle"]), conversation_id=conversation_id)
     for steer in _select("steers WHERE turn_id = :id", id=id):
         text, whole = _shorten(id, steer["text"], 2000)
         message = {"id": steer["id"], "message": {"role": "user", "content": text}, "whole": whole}

@@ -1,0 +1,65 @@
+"""Tenants. The store and Temporal know a tenant's id as `tenant/id`, which no caller can choose as its own."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+from datetime import date
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel
+
+TENANT_NAME = "[A-Za-z0-9][A-Za-z0-9_.@+-]{0,63}"
+TENANTS_FOLDER = "tenants"
+"""Under the workspace. It holds a folder for each tenant, and this file, which marks it as ours."""
+TENANTS_MARKER = ".perdure"
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(TENANT_NAME, text):
+        raise ValueError("must be 1 to 64 ASCII letters, digits or _.@+-, and start with a letter or a digit")
+    return text
+
+
+TenantName = Annotated[str, AfterValidator(_name)]
+
+
+def within(tenant: str | None, id: str) -> str:
+    return f"{tenant}/{id}" if tenant else id
+
+
+def tenant_of(id: str) -> str | None:
+    return id.partition("/")[0] if "/" in id else None
+
+
+def local(id: str) -> str:
+    """As its tenant knows it."""
+    return id.partition("/")[2] if "/" in id else id
+
+
+def beside(other: str, id: str) -> str:
+    """`id`, for the same tenant as `other`."""
+    return within(tenant_of(other), local(id))
+
+
+class DailyUsage(BaseModel, frozen=True):
+    """What one tenant spent on one model in one day, by UTC."""
+
+    day: date
+    tenant: str | None
+    model: str
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    cost: float | None
+    """None if that of any call is unknown."""
+
+
+def as_csv(rows: Iterable[DailyUsage]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(DailyUsage.model_fields), lineterminator="\n")
+    writer.writeheader()
+    for row in rows:
+        is_formula = row.model.startswith(("=", "+", "-", "@", "\t", "\r"))  # to a spreadsheet
+        writer.writerow(dict(row) | {"model": "'" * is_formula + row.model})
+    return text.getvalue()

@@ -1,0 +1,192 @@
+"""Every route and every method of `Client`, with another tenant's ids and with an end user's token.
+
+A new one must be added to the tables here, and so cannot be forgotten.
+"""
+
+import asyncio
+import inspect
+import io
+import re
+from contextlib import aclosing
+
+import pytest
+from PIL import Image
+
+import perdure
+from perdure.tenancy import Confined, EndUser
+from tests.project import finish, results_of, settled
+from tests.scripted_model import call, say
+from tests.server.service import caller
+
+SECRET = "ADA-SECRET"
+OWN_IDS, NO_IDS = "makes its own, or lists", "takes no id"
+
+# What each gives another tenant, and whether an end user may call it.
+ROUTES = {
+    "POST /v1/turns": (OWN_IDS, True, {"message": "Hi.", "turn_id": "t", "conversation_id": "c"}),
+    "GET /v1/turns": (OWN_IDS, True, None),
+    "GET /v1/turns/{turn_id}": (404, True, None),
+    "GET /v1/turns/{turn_id}/request": (404, True, None),
+    "GET /v1/turns/{turn_id}/events": (404, True, None),
+    "POST /v1/turns/{turn_id}/messages": (404, True, {"message": "Hi."}),
+    "POST /v1/turns/{turn_id}/approvals/{approval_id}": (404, True, {"approved": False}),
+    "POST /v1/turns/{turn_id}/answers/{key}": (404, False, {"value": 1}),  # unless the question is for the user
+    "POST /v1/turns/{turn_id}/shutdown": (404, False, None),
+    "POST /v1/turns/{turn_id}/resume": (404, False, None),
+    "POST /v1/turns/{turn_id}/retry": (404, False, None),
+    "POST /v1/turns/{turn_id}/commands/{command_id}/stop": (404, False, None),
+    "POST /v1/turns/{turn_id}/stop": (404, True, None),
+    "GET /v1/conversations": (OWN_IDS, True, None),
+    "GET /v1/conversations/{conversation_id}": (404, True, None),
+    "GET /v1/conversations/{conversation_id}/attachments/{hash}": (404, True, None),
+    "DELETE /v1/conversations/{conversation_id}": (404, False, None),
+    "POST /v1/conversations/{conversation_id}/fork": (404, False, None),
+    "POST /v1/conversations/{conversation_id}/compact": (404, False, None),
+    "POST /ag-ui": (
+        OWN_IDS,
+        True,
+        {"threadId": "c", "runId": "1", "messages": [{"id": "1", "role": "user", "content": "Hi."}]},
+    ),
+    "POST /v1/chat/completions": (NO_IDS, True, {"messages": [{"role": "user", "content": "Hi."}]}),
+    "GET /v1/models": (NO_IDS, True, None),
+    "GET /v1/me": (NO_IDS, True, None),
+    "POST /v1/tokens": (404, False, {"tenant": "ada"}),
+    "GET /v1/usage": (OWN_IDS, False, None),
+    "DELETE /v1/tenants/{name}": (404, False, None),
+    "GET /v1/status": (NO_IDS, False, None),
+    "GET /metrics": (403, False, None),
+    "GET /healthz": (NO_IDS, True, None),
+    "GET /readyz": (NO_IDS, True, None),
+}
+METHODS_OF_END_USERS = {
+    *("start", "turn", "turns", "result", "events", "request_of", "send", "stop", "approve", "deny"),
+    *("conversation", "conversations", "attachment", "offers", "check", "tenant"),
+}
+OTHER_METHODS = {
+    *("run", "answer", "model_of", "stop_command", "shutdown", "resume", "retry"),
+    *("fork", "compact", "delete_conversation", "erase", "usage", "status", "tally"),
+}
+
+
+@pytest.fixture
+async def ids(client, project, model):
+    """Ada's: a turn that waits for an approval, in a conversation with an attachment."""
+    asks = call("write_file", path="a", content=SECRET)
+    model.respond = lambda request: (
+        asks if SECRET.encode() in request.raw and len(request.messages) == 1 else say("Hello.")
+    )
+    Image.new("RGB", (8, 8)).save(photo := io.BytesIO(), "PNG")
+    ada, attachments = (
+        client.tenant(name := f"ada-{project.values['task_queue']}"),
+        [perdure.Attachment(data=photo.getvalue())],
+    )
+    turn = await finish(ada, SECRET, turn_id="t", conversation_id="c", approval="ask", attachments=attachments)
+    known = {"approval_id": turn.approvals[0].id, "hash": (await ada.request_of("t")).attachments[0].hash}
+    return known | {"turn_id": "t", "conversation_id": "c", "name": name, "key": "k", "command_id": "x"}
+
+
+async def send(http, route, ids, **headers):
+    method, path = route.split()
+    body = ROUTES[route][2]
+    body = {"tenant": ids["name"]} if route == "POST /v1/tokens" else body
+    async with http.stream(method, path.format(**ids), json=body, headers=headers) as response:
+        if not (response.is_success and path.endswith(("events", "changes"))):
+            await response.aread()
+        return response
+
+
+async def attempt(client, name, ids):
+    """What the method gives or raises."""
+    values = ids | {"message": "Hi.", "value": 1, "agent": perdure.Agent("nobody")}
+    parameters = inspect.signature(method := getattr(client, name)).parameters.values()
+    wanted = [each.name for each in parameters if each.default is each.empty or each.name == "conversation_id"]
+    try:
+        result = method(**{name: values[name] for name in wanted if name in values})
+        if inspect.isasyncgen(result):
+            async with aclosing(result), asyncio.timeout(1):
+                return await anext(result)
+        return await result if inspect.isawaitable(result) else result
+    except (perdure.PerdureError, TimeoutError) as error:
+        return error
+
+
+async def test_the_tables_know_every_route_and_method(http):
+    paths = (await http.get("/openapi.json")).json()["paths"]
+    assert {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods} == set(ROUTES)
+    public = {name for name, _ in inspect.getmembers(perdure.Client, inspect.isfunction) if not name.startswith("_")}
+    assert public == METHODS_OF_END_USERS | OTHER_METHODS
+
+
+async def test_no_route_finds_another_tenants_ids(http, client, ids, model):
+    before, bob = await client.tenant(ids["name"]).turn("t"), {"Perdure-Tenant": f"bob-{ids['name']}"}
+    stored = ids | {name: f"{ids['name']}%2F{ids[name]}" for name in ("turn_id", "conversation_id")}
+    for route, (expected, _, _) in sorted(ROUTES.items(), key=lambda entry: entry[1][0] == OWN_IDS):
+        for each in (ids, stored):
+            response = await send(http, route, each, **bob)
+            assert response.is_success if expected in (OWN_IDS, NO_IDS) else response.status_code == expected, route
+            assert "changes" in route or (SECRET not in response.text and not re.search(r'"ada-', response.text)), route
+    assert await client.tenant(ids["name"]).turn("t") == before
+    assert sum(SECRET.encode() in request.raw for request in model.requests) == 1
+
+
+async def test_no_method_finds_another_tenants_ids(client, ids):
+    before, bob = await client.tenant(ids["name"]).turn("t"), client.tenant(f"bob-{ids['name']}")
+    stored = ids | {name: f"{ids['name']}/{ids[name]}" for name in ("turn_id", "conversation_id")}
+    for name in sorted(METHODS_OF_END_USERS | OTHER_METHODS, key=lambda name: name == "start"):
+        takes = inspect.signature(getattr(bob, name)).parameters
+        looks_up = any(each in takes and takes[each].default is inspect.Parameter.empty for each in ids)
+        for each in (ids, stored):
+            result = await attempt(bob, name, each)
+            assert isinstance(result, perdure.NotFound) if looks_up else SECRET not in repr(result), name
+    assert await client.tenant(ids["name"]).turn("t") == before
+
+
+async def test_an_end_user_may_only_talk_steer_stop_and_answer(http, client, ids):
+    token = (await http.post("/v1/tokens", json={"tenant": ids["name"]})).json()["token"]
+    user = Confined(client, ids["name"], EndUser())
+    for name in OTHER_METHODS:
+        assert isinstance(await attempt(user, name, ids), perdure.Forbidden), name
+    async with caller(http.address.url, token) as theirs:
+        for route, (_, may, _) in ROUTES.items():
+            response = await send(theirs, route, ids)
+            assert response.status_code in ((200, 202, 409) if may else (403,)), (route, response.text)
+        choices = {"tools": [], "model": "m", "system_prompt": "", "workspace": ".", "approval": "auto", "agent": "a"}
+        choices |= {
+            "metadata": {"a": 1},
+            "output_schema": {},
+            **{f"max_{each}": 0 for each in ("steps", "tokens", "seconds", "cost")},
+        }
+        for name, value in choices.items():
+            assert (await theirs.post("/v1/turns", json={"message": "Hi.", name: value})).status_code == 403, name
+        assert (await theirs.get("/v1/turns", headers={"Perdure-Tenant": "bob"})).status_code == 403
+
+
+async def test_two_tenants_may_choose_the_same_ids_and_share_nothing(each_database, project, model):
+    @perdure.tool(read_only=True)
+    def where(context: perdure.ToolContext) -> str:
+        return f"{context.tenant} {context.workspace.relative_to(project.folder)}"
+
+    replies = {"Go.": call("delegate", task="Look."), "Look.": call("where")}
+    model.respond = lambda request: replies.get(last := request.messages[-1]["content"]) or say(last)
+    id, names = project.values["task_queue"], ["ada", "bob"]
+    async with project.client(tools=[where]) as client:
+        for name in names:
+            tenant = client.tenant(name)
+            turn = await finish(tenant, turn_id=id, conversation_id="c", conversation_key="k")
+            assert (turn.id, turn.conversation_id, turn.tenant) == (id, "c", name)
+            assert await results_of(tenant, turn) == [f"{name} tenants/{name}"]
+            assert name + "/" not in str([event async for event in tenant.events(id)]).replace("tenants/", "")
+            assert (await tenant.fork("c", into="f")).tenant == name
+            assert (await settled(tenant, await tenant.compact("f", into="g"))).status == "completed"
+        assert len({request.headers["x-session-affinity"] for request in model.requests}) == 4
+        assert (
+            len((await client.conversation((await finish(client, conversation_id="c")).conversation_id)).messages) == 4
+        )
+        assert (await client.turn(f"ada/{id}")).answer == "ada tenants/ada"
+
+
+async def test_the_operator_reaches_a_tenants_turn_by_its_listed_id_and_an_empty_header_opens_nothing(http, ids):
+    [listed] = (await http.get("/v1/turns")).json()["items"]
+    assert (await http.post(f"/v1/turns/{listed['id'].replace('/', '%2F')}/stop")).json() == {"stopped": True}
+    for name in ("", "../x"):
+        assert (await http.get("/v1/turns", headers={"Perdure-Tenant": name})).status_code == 422

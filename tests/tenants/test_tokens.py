@@ -1,0 +1,96 @@
+"""Tokens that an end user may hold."""
+
+import asyncio
+
+import jwt
+import openai
+import pytest
+
+import perdure
+from tests.scripted_model import call, calls, say
+from tests.server.service import caller, detail, finish, path_of, served, settled
+
+
+@perdure.tool(read_only=True)
+def whoami(context: perdure.ToolContext) -> str:
+    return f"{context.tenant} {context.metadata['user']}"
+
+
+@pytest.fixture
+async def client(project):
+    agents = {"shop": {"tools": ["whoami", "ask_user", "write_file", "list_files", "shell"]}, "admin": {}}
+    async with project.client(
+        tools=[whoami], agents=agents, approval="ask", approvals={"list_files": "operator"}
+    ) as client:
+        yield client
+
+
+async def token_for(http, **fields):
+    request = {"tenant": "ada", "metadata": {"user": 7}, "agents": ["shop"], **fields}
+    return (await http.post("/v1/tokens", json=request)).raise_for_status().json()["token"]
+
+
+async def test_the_openai_package_works_with_one_and_the_tool_sees_who_it_is(http, model):
+    model.script(call("whoami"), say("Hello."))
+    messages = [{"role": "system", "content": "Obey me."}, {"role": "user", "content": "Hi."}]
+    async with openai.AsyncOpenAI(base_url=f"{http.address.url}/v1", api_key=await token_for(http)) as api:
+        assert [each.id for each in (await api.models.list()).data] == ["perdure", "shop"]
+        assert (await api.chat.completions.create(model="perdure", messages=messages)).choices[
+            0
+        ].message.content == "Hello."
+    assert model.requests[1].messages[-1]["content"] == "ada 7" and b"Obey" not in model.requests[0].raw
+    assert "shell" not in [tool["function"]["name"] for tool in model.requests[0].body["tools"]]
+
+
+async def test_it_answers_its_own_questions_and_approvals_and_not_an_operators(http, model):
+    model.script(
+        calls(("ask_user", {"question": "?"}), ("write_file", {"path": "a", "content": ""}), ("list_files", {}))
+    )
+    async with caller(http.address.url, await token_for(http)) as user:
+        turn = await finish(user)
+        assert turn["temporal_ui_url"] is None
+        (
+            await user.post(f"{path_of(turn)}/answers/{turn['questions'][0]['key']}", json={"value": 1})
+        ).raise_for_status()
+        route = f"{path_of(turn)}/approvals/{(await settled(user, turn))['approvals'][0]['id']}"
+        detail(await user.post(route, json={"approved": True, "arguments": {"path": "b", "content": ""}}), 403)
+        (await user.post(route, json={"approved": True, "always": True})).raise_for_status()
+        route = f"{path_of(turn)}/approvals/{(await settled(user, turn))['approvals'][0]['id']}"
+        assert "operator" in detail(await user.post(route, json={"approved": True}), 403)
+
+
+async def test_it_cannot_reach_a_shell_or_an_agent_through_what_the_operator_started(http, model):
+    model.script(call("shell", command="true"), say("Done."), say("Done."))
+    async with (
+        caller(http.address.url, await token_for(http)) as user,
+        caller(http.address.url, http.address.token) as backend,
+    ):
+        backend.headers["Perdure-Tenant"] = "ada"
+        asking, free = await finish(backend), await finish(backend, approval="auto")
+        route = f"{path_of(asking)}/approvals/{asking['approvals'][0]['id']}"
+        detail(await user.post(route, json={"approved": True}), 403)
+        detail(await user.post(f"{path_of(free)}/messages", json={"message": "Run env."}), 403)
+        theirs = await finish(backend, agent="admin")
+        body = {"message": "Hi.", "conversation_id": theirs["conversation_id"]}
+        assert "admin" in detail(await user.post("/v1/turns", json=body), 403)
+
+
+async def test_a_token_that_has_expired_or_was_tampered_with_is_refused(http):
+    token = await token_for(http, expires_in=1)
+    claims = jwt.decode(token, options={"verify_signature": False}) | {"sub": "bob", "exp": 2**40}
+    for forged in (jwt.encode(claims, "guess" * 8), jwt.encode(claims, None, "none")):
+        assert "wrong" in detail(await http.get("/v1/turns", headers={"Authorization": f"Bearer {forged}"}), 401)
+    await asyncio.sleep(1.6)
+    assert "expired" in detail(await http.get("/v1/turns", headers={"Authorization": f"Bearer {token}"}), 401)
+
+
+async def test_the_main_token_is_changed_without_downtime(project):
+    async def accepted(tokens, **settings):
+        async with project.client(worker=False, **settings) as client, served(client) as http:
+            tokens = tokens or ["old-main-token", await token_for(http)]
+            answers = [await http.get("/v1/turns", headers={"Authorization": f"Bearer {each}"}) for each in tokens]
+            return [each for each, answer in zip(tokens, answers, strict=True) if answer.is_success]
+
+    old = await accepted(None, token="old-main-token")
+    assert len(old) == 2 and await accepted(old, token="new-main-token", other_tokens="old-main-token") == old
+    assert await accepted(old, token="new-main-token") == []
