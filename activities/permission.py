@@ -22,7 +22,8 @@ def by_mode(tool: Tool, plan: Plan) -> Approval:
 
 def ruling(tool: Tool, arguments: str, plan: Plan, settings: Settings) -> rules.Ruling:
     """`arguments` are as the tool will get them. What a person saves in mid-turn counts from the next step."""
-    allow = [*plan.allow, *rules.saved(settings)] if plan.approval in ("ask", "sandbox") else plan.allow
+    uses_saved = plan.approval in ("ask", "sandbox") and not plan.tenant
+    allow = [*plan.allow, *rules.saved(settings)] if uses_saved else plan.allow
     return rules.judge(tool.name, json.loads(arguments or "{}"), Path(plan.workspace), allow, settings.deny)
 
 
@@ -33,11 +34,12 @@ def concern(ruled: rules.Ruling, tool: Tool, arguments: str, plan: Plan) -> Conc
 
 
 def approval(
-    wanted: Approval, ruled: rules.Ruling, concern: Concern | None, plan: Plan
+    tool: Tool, wanted: Approval, ruled: rules.Ruling, concern: Concern | None, plan: Plan
 ) -> Literal["ask", "operator"] | None:
     """No rule lets a command out of the sandbox, and no mode waives an operator, or a doubt about a denial."""
     is_waived = plan.approval == "waived"
-    if wanted == "operator":
+    is_unconfined_shell = tool.name == "shell" and not (plan.sandbox and tool in _CONFINED)
+    if wanted == "operator" or (plan.for_end_user and (concern or is_unconfined_shell)):
         return "operator"
     if ruled.in_doubt or (concern and not is_waived):
         return "ask"

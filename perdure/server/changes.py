@@ -6,8 +6,9 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Query
 
+from perdure.errors import Forbidden
 from perdure.server.holding import STREAMS, EventStream
-from perdure.server.parameters import Perdure
+from perdure.server.parameters import Perdure, is_end_user
 from perdure.types.changes import Change, start_of
 
 router = APIRouter(prefix="/v1/changes", tags=["changes"])
@@ -20,7 +21,10 @@ async def follow_changes(
     after: Annotated[str | None, Query()] = None,
 ) -> EventStream:
     """Each time that a turn waits, pauses or ends: from the oldest that is kept, after an id, or after `now`."""
-    start_of(after := last_event_id or after)  # a wrong id is a 422, which cannot be said once the stream has begun
+    # The client checks both too, but only once the stream has begun, when it is too late for a status.
+    start_of(after := last_event_id or after)
+    if is_end_user(client):
+        raise Forbidden("An end user's token may not follow the changes, since that stream would outlive it.")
     return EventStream(_frames(client.changes(after=after)), lambda _: ": reconnect with Last-Event-ID\n\n")
 
 

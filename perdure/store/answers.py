@@ -10,18 +10,19 @@ from perdure.errors import Conflict, Forbidden, InvalidRequest, NotFound, QueueF
 from perdure.store import blobs, requests, waits
 from perdure.store.schema import InboxRow, TurnRow
 from perdure.store.transaction import Transaction
+from perdure.types.payloads import Plan
 from perdure.types.schemas import violation
-from perdure.types.steps import INLINE_CHARS
+from perdure.types.steps import INLINE_CHARS, Call
 from perdure.types.turns import is_id
 from perdure.types.waits import MAX_EARLY_ANSWERS, OpenWait, Resolution, answer_key
 
 
-def approve(tx: Transaction, turn_id: str, given: Resolution, *, as_operator: bool = True) -> None:
+def approve(tx: Transaction, turn_id: str, given: Resolution) -> None:
     """Answer an approval of this turn, or of one that it delegated."""
     asker, wait = _asker(tx, turn_id, given.key)
     first: Resolution | None
     if wait and wait.kind == "approval" and wait.call:
-        if wait.call.approval == "operator" and not as_operator:
+        if tx.by_end_user and not _is_the_users(wait.call, requests.row(tx, asker.id).plan):
             raise Forbidden("Only an operator can answer this approval.")
         if wait.deadline and wait.deadline < time.time():  # and no worker was up to see it pass
             given, wanted = Resolution(key=given.key, expired=True), given
@@ -33,7 +34,7 @@ def approve(tx: Transaction, turn_id: str, given: Resolution, *, as_operator: bo
     return _check_agrees(first, _shortened(tx, turn_id, given))
 
 
-def answer(tx: Transaction, turn_id: str, key: str, value: JsonValue, *, as_operator: bool = True) -> None:
+def answer(tx: Transaction, turn_id: str, key: str, value: JsonValue) -> None:
     """Answer a question of this turn, or of one that it delegated. One that is yet to be asked finds it waiting."""
     given = Resolution.answering(key, value)
     assert given.result
@@ -41,7 +42,7 @@ def answer(tx: Transaction, turn_id: str, key: str, value: JsonValue, *, as_oper
     given = given.model_copy(update={"result": given.result.model_copy(update={"content": content, "whole": whole})})
     asker, wait = _asker(tx, turn_id, given.key)
     first = None if wait else _earlier(tx, turn_id, given.key)
-    if not as_operator and not first and not (wait and wait.from_user):
+    if tx.by_end_user and not first and not (wait and wait.from_user):
         raise Forbidden(f"Turn {turn_id!r} has no question {key!r} for its user.")
     if first is None:
         early = (InboxRow.turn_id == turn_id, InboxRow.key.startswith(answer_key("")), ~InboxRow.taken)
@@ -73,6 +74,11 @@ def expire(tx: Transaction, turn_id: str) -> bool:
     for wait, each in sorted(timed, key=lambda found: found[0].deadline or 0)[:1]:
         waits.answer(tx, each, Resolution(key=wait.key, expired=True))
     return bool(timed)
+
+
+def _is_the_users(call: Call, plan: Plan | None) -> bool:
+    """Whether an end user may answer. The turn may be one that the operator started, and so ask about any command."""
+    return not (call.approval == "operator" or call.concern or (call.tool == "shell" and not (plan and plan.sandbox)))
 
 
 def _asker(tx: Transaction, turn_id: str, key: str) -> tuple[TurnRow, OpenWait | None]:

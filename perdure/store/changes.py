@@ -5,6 +5,7 @@ appear. Positions are given only to rows that have appeared, by one transaction 
 """
 
 import time
+from collections.abc import Sequence
 
 from sqlalchemy import delete, func, select, update
 
@@ -22,7 +23,7 @@ def flush(tx: Transaction) -> None:
     for turn_id, type in tx.changed.items():
         turn, request = tx.turn(turn_id), tx.db.get_one(RequestRow, turn_id)
         number = tx.next_number(ChangeRow)
-        tx.db.add(ChangeRow(number=number, turn_id=turn_id, type=type, turn=turns.view(tx, turn)))
+        tx.db.add(ChangeRow(number=number, turn_id=turn_id, tenant=turn.tenant, type=type, turn=turns.view(tx, turn)))
         for outlet, origin in _outlets(tx, request, turn.task_queue).items():
             tx.db.add(
                 DeliveryRow(number=number, outlet=outlet, turn_id=turn_id, task_queue=turn.task_queue, origin=origin)
@@ -44,8 +45,10 @@ def has_unplaced(tx: Transaction) -> bool:
 
 def place(tx: Transaction) -> None:
     if tx.lock("changes", wait=False):
-        unplaced = select(ChangeRow).where(ChangeRow.position.is_(None)).order_by(ChangeRow.number).limit(10 * PAGE)
-        for position, number in enumerate(tx.db.scalars(unplaced.with_only_columns(ChangeRow.number)), last(tx) + 1):
+        unplaced = select(ChangeRow.number).where(ChangeRow.position.is_(None)).order_by(ChangeRow.number)
+        # Only a deletion locks such a row, and waiting for one could deadlock.
+        numbers = tx.db.scalars(unplaced.limit(10 * PAGE).with_for_update(skip_locked=True)).all()
+        for position, number in enumerate(numbers, last(tx) + 1):
             tx.run(update(ChangeRow).where(ChangeRow.number == number).values(position=position))
 
 
@@ -54,7 +57,7 @@ def last(tx: Transaction) -> int:
 
 
 def page(tx: Transaction, after: int) -> list[Change]:
-    later = select(ChangeRow).where(ChangeRow.position > after, ChangeRow.turn.is_not(None))
+    later = select(ChangeRow).where(ChangeRow.position > after, ChangeRow.turn.is_not(None), *tx.ours(ChangeRow.tenant))
     return [view(row) for row in tx.db.scalars(later.order_by(ChangeRow.position).limit(PAGE))]
 
 
@@ -64,10 +67,10 @@ def view(row: ChangeRow) -> Change:
     return Change.model_validate({"id": id, "type": row.type, "created_at": row.created_at, "turn": row.turn})
 
 
-def forget(tx: Transaction, turn_id: str) -> None:
+def forget(tx: Transaction, turn_ids: Sequence[str]) -> None:
     """The rows stay, empty, so that no position is given twice."""
-    tx.run(update(ChangeRow).where(ChangeRow.turn_id == turn_id).values(turn_id="", turn=None))
-    tx.run(delete(DeliveryRow).where(DeliveryRow.turn_id == turn_id))
+    tx.run(update(ChangeRow).where(ChangeRow.turn_id.in_(turn_ids)).values(turn_id="", tenant=None, turn=None))
+    tx.run(delete(DeliveryRow).where(DeliveryRow.turn_id.in_(turn_ids)))
 
 
 def prune(tx: Transaction) -> None:

@@ -6,12 +6,12 @@ from sqlalchemy import ColumnElement, func, or_, select
 from sqlalchemy.orm import aliased
 
 from perdure.store import log, paging, queue, receipts, requests, waits, workers
-from perdure.store.schema import ConversationRow, DeliveryRow, LabelRow, RequestRow, TurnRow
+from perdure.store.schema import ChangeRow, ConversationRow, DeliveryRow, LabelRow, RequestRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.types.turns import Page, ServiceStatus, Status, Turn, TurnFilter
 
 _OWN = [
-    *("id", "conversation_id", "title", "end_reason", "answer", "output", "agent", "ephemeral"),
+    *("id", "tenant", "conversation_id", "title", "end_reason", "answer", "output", "agent", "ephemeral"),
     *("created_at", "started_at", "ended_at", "retry_of", "parent_id", "followed_by"),
 ]
 _SHOWN = ["status", "pause_reason", "error", "next_retry_at"]
@@ -47,7 +47,7 @@ def view(tx: Transaction, turn: TurnRow) -> Turn:
 
 def page(tx: Transaction, wanted: TurnFilter, limit: int, after: str | None) -> Page[Turn]:
     """Delegated turns are listed only under their own conversation: elsewhere their root speaks for them."""
-    query, number = select(TurnRow), TurnRow.number
+    query, number = select(TurnRow).where(*tx.ours(TurnRow.tenant)), TurnRow.number
     if wanted.conversation_id:
         query = query.where(TurnRow.conversation_id == wanted.conversation_id)
     else:
@@ -72,14 +72,8 @@ def page(tx: Transaction, wanted: TurnFilter, limit: int, after: str | None) -> 
     return Page(items=[each for each in views if not statuses or each.status in statuses], next=next)
 
 
-def tally(tx: Transaction) -> dict[tuple[Status, str], int]:
-    """How many turns there are of each status and reason."""
-    reason = func.coalesce(TurnRow.end_reason, TurnRow.pause_reason)
-    counts = tx.run(select(TurnRow.status, reason, func.count()).group_by(TurnRow.status, reason))
-    return {(status, reason or ""): count for status, reason, count in counts}
-
-
 def service_status(tx: Transaction, temporal_address: str, temporal_ui_url: str | None) -> ServiceStatus:
+    undelivered = select(func.count()).select_from(DeliveryRow).join(ChangeRow, ChangeRow.number == DeliveryRow.number)
     failed = select(DeliveryRow.outlet + ": " + DeliveryRow.error).where(DeliveryRow.error.is_not(None))
     return ServiceStatus(
         temporal_address=temporal_address,
@@ -90,8 +84,8 @@ def service_status(tx: Transaction, temporal_address: str, temporal_ui_url: str 
         max_concurrent=tx.settings.max_concurrent,
         max_pending=tx.settings.max_pending,
         oldest_wait=queue.oldest_wait(tx),
-        undelivered=tx.db.scalars(select(func.count()).select_from(DeliveryRow)).one(),
-        delivery_error=tx.db.scalar(failed.order_by(DeliveryRow.number).limit(1)),
+        undelivered=tx.db.scalars(undelivered.where(*tx.ours(ChangeRow.tenant))).one(),
+        delivery_error=None if tx.tenant else tx.db.scalar(failed.order_by(DeliveryRow.number).limit(1)),
     )
 
 

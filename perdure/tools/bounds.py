@@ -11,6 +11,7 @@ from pathlib import Path
 import platformdirs
 
 from perdure.settings import FILES, Settings, is_secret
+from perdure.types.tenants import TENANTS_FOLDER, TENANTS_MARKER
 
 _CREDENTIALS = """
     .ssh .aws .azure .gnupg .kube .docker .oci .netrc .pgpass .my.cnf .npmrc .pypirc .git-credentials .vault-token
@@ -31,6 +32,9 @@ def hidden(settings: Settings, workspace: Path) -> list[Path]:
     stores = [settings.home, platformdirs.user_state_path("perdure"), *(Path.home() / name for name in _CREDENTIALS)]
     if (database := settings.store_url.removeprefix("sqlite:///")) != settings.store_url:
         stores += [Path(database + ending) for ending in ("", "-wal", "-shm")]
+    # A tenant's own folder is its workspace, which is laid over this.
+    if (tenants := settings.workspace / TENANTS_FOLDER) != workspace and (tenants / TENANTS_MARKER).exists():
+        stores.append(tenants)
     dotenvs = [
         *(folder / ".env" for folder in (settings.folder, settings.workspace)),
         *(each for depth in range(3) for each in workspace.glob("*/" * depth + ".env")),

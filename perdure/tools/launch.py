@@ -72,7 +72,8 @@ def launch(
     prefix, not_to_make = confined or ([], [])
     argv = [*prefix, shutil.which("bash") or "/bin/sh"]
     store_url, import_path = context.settings.store_url, [os.path.realpath(entry) for entry in sys.path]
-    job = (str(folder), str(context.workspace), argv, timeout, background, store_url, context.turn_id, import_path)
+    turn_id = context.stored(context.turn_id)
+    job = (str(folder), str(context.workspace), argv, timeout, background, store_url, turn_id, import_path)
     secrets = [os.fsencode(secret) for secret in context.settings.secrets]
     assert process.stdin
     with process.stdin:

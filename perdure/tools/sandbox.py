@@ -1,7 +1,6 @@
 """How bubblewrap is told to confine a command. `bounds.py` has the paths, and `network.py` the network."""
 
 import os
-import shutil
 import sys
 import time
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from typing import NamedTuple
 from perdure.settings import Settings
 from perdure.text import digest
 from perdure.tools import bounds, network
+from perdure.tools.removal import remove_folder
 
 MAY_BE_WHY = (
     "This ran in a sandbox: no network, and only the workspace and /tmp can be written. "
@@ -29,10 +29,10 @@ class Confinement(NamedTuple):
     """Read-only paths that do not exist. Nothing can be mounted on them, so the runner sets aside what appears."""
 
 
-def confine(settings: Settings, workspace: Path, conversation_id: str) -> Confinement:
+def confine(settings: Settings, workspace: Path, id: str) -> Confinement:
     """A conversation's commands share a network and a temporary folder, since its servers outlive its turns."""
     assert settings.bwrap_binary, "the worker finds it before any call of a sandboxed turn"
-    folder, workspace = _folder(settings, conversation_id), bounds.real(workspace)
+    folder, workspace = _folder(settings, id), bounds.real(workspace)
     (folder / "tmp").mkdir(mode=0o700, parents=True, exist_ok=True)
     (folder / "empty").touch()
     writable = [workspace, *filter(Path.exists, settings.writable_paths)]
@@ -83,8 +83,9 @@ def environment(given: Mapping[str, str], settings: Settings) -> dict[str, str]:
     return kept | dict.fromkeys(("TMPDIR", "TMP", "TEMP"), str(_TMP))
 
 
-def forget(settings: Settings, conversation_id: str) -> None:
-    shutil.rmtree(_folder(settings, conversation_id), ignore_errors=True)
+def forget(settings: Settings, id: str) -> None:
+    with suppress(OSError):  # There is none, or another worker is removing it too.
+        remove_folder(_folder(settings, id))
 
 
 def prune(settings: Settings, older_than: float) -> None:
@@ -92,11 +93,11 @@ def prune(settings: Settings, older_than: float) -> None:
     for mark in settings.home.glob("sandboxes/*/empty"):
         with suppress(FileNotFoundError):  # Another worker is pruning too.
             if mark.stat().st_mtime < time.time() - older_than and not network.members(str(mark.parent)):
-                shutil.rmtree(mark.parent, ignore_errors=True)
+                forget(settings, mark.parent.name)
 
 
-def _folder(settings: Settings, conversation_id: str) -> Path:
-    return settings.home / "sandboxes" / digest(conversation_id)
+def _folder(settings: Settings, id: str) -> Path:
+    return settings.home / "sandboxes" / id
 
 
 def _cover(path: Path, workspace: Path, folder: Path) -> list[str]:

@@ -50,7 +50,7 @@ Set unsandboxed only after a sandbox has got in the way."""
     listed = in_background.record(command, context) if background and (folder.exists() or not context.resumed) else None
     is_sandboxed = context.settings.approval == "sandbox" and not unsandboxed
     if not context.resumed:
-        where = (context.settings, context.workspace, context.conversation_id)
+        where = (context.settings, context.workspace, context.sandbox_id)
         confined = await in_thread(lambda: sandbox.confine(*where)) if is_sandboxed else None
         timeout = timeout or (LONGEST if background else DEFAULT_TIMEOUT)
         launch(folder, command, timeout, context, background=background, confined=confined)
@@ -84,7 +84,7 @@ shell.detached = True
 @tool(idempotent=True, approval="auto", timeout=60)
 def stop_command(id: str, *, context: ToolContext) -> str:
     """Stop a background command of this conversation. Until then it goes on, even after your answer."""
-    turns = in_background.turns_by_command(context.settings, context.conversation_id)
+    turns = in_background.turns_by_command(context.settings, context.stored(context.conversation_id))
     if id not in turns:
         raise ToolError(f"There is no such command on this machine. The ids are: {', '.join(turns) or 'none'}.")
     if in_background.stop_command(context.settings, turns[id], id).running:

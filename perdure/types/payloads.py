@@ -6,6 +6,7 @@ one turn.
 
 import json
 from datetime import timedelta
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, JsonValue, model_validator
@@ -13,6 +14,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, JsonValue, model_val
 from perdure.text import clean, cut, headline
 from perdure.types.messages import Omittable, ToolSpec, Usage
 from perdure.types.steps import INLINE_CHARS, Call, CallResult, Excerpt, Steering, Step
+from perdure.types.tenants import local
 from perdure.types.turns import Answer, EndReason, PauseReason, Status, TurnRequest
 from perdure.types.waits import OpenWait, Resolution
 
@@ -53,6 +55,8 @@ class Plan(BaseModel, frozen=True):
     approval: Literal["ask", "auto", "waived", "sandbox"]
     metadata: dict[str, JsonValue]
     limits: Limits
+    tenant: str | None = None
+    for_end_user: bool = False
     agent: str | None = None
     specs: dict[str, ToolSpec] = {}
     """The tools as the model is told of them, whatever code a worker has."""
@@ -80,6 +84,12 @@ class Plan(BaseModel, frozen=True):
     task: str | None = None
     """The hash of the message that set the task."""
 
+    @property
+    def has_free_shell(self) -> bool:
+        """Whether commands run outside the sandbox with nobody asked."""
+        by_rule = not self.sandbox and any(fnmatchcase("shell", rule.partition("(")[0].strip()) for rule in self.allow)
+        return "shell" in self.tools and (self.approval in ("auto", "waived") or by_rule)
+
     def pruned(self) -> "Plan":
         """Less the specs that a worker can supply."""
         return self.model_copy(update={"specs": {name: self.specs[name] for name in self.declared}})
@@ -105,7 +115,9 @@ class TurnInput(TurnRequest, frozen=True):
     def preview(cls, request: TurnRequest) -> "TurnInput":
         """For a turn that the store has accepted, and so holds whole."""
         return cls(
-            message=cut(request.message, INLINE_CHARS), conversation_id=request.conversation_id, origin=request.origin
+            message=cut(request.message, INLINE_CHARS),
+            conversation_id=request.conversation_id and local(request.conversation_id),
+            origin=request.origin,
         )
 
 

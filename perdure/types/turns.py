@@ -9,9 +9,10 @@ from typing import Annotated, Any, Generic, Literal, TypeVar, get_args
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue
 from pydantic.json_schema import SkipJsonSchema
 
-from perdure.text import clean
+from perdure.text import clean, digest
 from perdure.types.messages import AttachmentRef, Message, Omittable, ToolCall, ToolSpec, Usage
 from perdure.types.schemas import checked
+from perdure.types.tenants import TENANT_NAME, local
 
 MAX_MESSAGE_BYTES = 1024 * 1024
 MAX_METADATA_BYTES = 16 * 1024
@@ -29,6 +30,16 @@ Phase = Literal["awaiting_model", "awaiting_tools", "final_response"]
 
 def is_id(text: str) -> bool:
     return bool(re.fullmatch("[^/\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,200}", text))
+
+
+def is_stored_id(text: str) -> bool:
+    """An id, perhaps after its tenant."""
+    return is_id(local(text)) and ("/" not in text or bool(re.fullmatch(TENANT_NAME, text.partition("/")[0])))
+
+
+def sandbox_id(turn_id: str, conversation_id: str, tree: str, ephemeral: bool) -> str:
+    """A conversation's turns share a sandbox. The tree tells it from that of a deleted one with the same id."""
+    return digest(turn_id if ephemeral else conversation_id, tree)
 
 
 def new_id(text: str = "") -> str:
@@ -121,6 +132,8 @@ class TurnRequest(BaseModel, frozen=True):
     """A folder under the configured workspace."""
     approval: Literal["ask", "auto", "sandbox"] | None = None
     """`auto` waives this turn's `ask` approvals, but none that needs an operator. `sandbox` confines it instead."""
+    for_end_user: bool = False
+    """Its user approves their own calls, so it gets `shell` only in the sandbox. An end user's token sets this."""
     max_steps: Budget | None = None
     max_tokens: Budget | None = None
     max_seconds: Annotated[float, Field(ge=0, le=10**9)] | None = None
@@ -216,6 +229,7 @@ class Turn(BaseModel, frozen=True):
     """One user message and all the work that answers it."""
 
     id: str
+    tenant: str | None = None
     conversation_id: str
     title: str
     status: Status
@@ -257,7 +271,7 @@ class Turn(BaseModel, frozen=True):
 class TurnFilter(BaseModel, frozen=True):
     status: list[Status] = []
     reason: EndReason | PauseReason | None = None
-    conversation_id: Id | None = None
+    conversation_id: Annotated[str, AfterValidator(lambda id: id if is_stored_id(id) else _id(id))] | None = None
     workspace: Line | None = None
     metadata: Annotated[dict[str, JsonValue], Field(max_length=16)] = {}
 
@@ -291,4 +305,4 @@ class ServiceStatus(BaseModel, frozen=True):
     undelivered: int = 0
     """Deliveries that `notify` or the webhook has yet to take."""
     delivery_error: str | None = None
-    """Why the oldest of those that have failed did."""
+    """Why the oldest of those that have failed did. The outlets are the operator's, so a tenant is not told."""

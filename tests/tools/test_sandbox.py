@@ -46,7 +46,7 @@ def settings(workspace, outside, tmp_path, monkeypatch):
 @pytest.fixture
 def call(context):
     def run(name, conversation="one", **arguments):
-        return BUILT_IN[name].run(json.dumps(arguments), context(conversation_id=conversation, turn_id="turn"))
+        return BUILT_IN[name].run(json.dumps(arguments), context(sandbox_id=conversation, turn_id="turn"))
 
     return run
 
@@ -65,8 +65,10 @@ async def test_a_command_writes_the_workspace_its_own_tmp_and_writable_paths(cal
 
 
 async def test_a_projects_tests_run_and_keep_their_cache(call, workspace):
-    (workspace / "test_a.py").write_text("def test_a(tmp_path):\n    (tmp_path / 'a').write_text('a')\n")
-    result = await call("shell", command=f"{sys.executable} -m pytest -q")
+    (workspace / "test_a.py").write_text(
+        "import perdure\ndef test_a(tmp_path):\n    (tmp_path / 'a').write_text('a')\n"
+    )
+    result = await call("shell", command=f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -m pytest -q")
     assert "1 passed" in result.content and (workspace / ".pytest_cache").exists()
 
 

@@ -28,7 +28,7 @@ def find_bubblewrap(setting: Path | None) -> Path:
         raise SettingsError(f"The sandbox cannot start. {error}") from None
     with tempfile.TemporaryDirectory() as scratch:
         settings = Settings(home=Path(scratch, "home"), workspace=Path(scratch), bwrap_binary=program)
-        argv = [*sandbox.confine(settings, settings.workspace, "").argv, "/bin/sh", "-c", "echo confined"]
+        argv = [*sandbox.confine(settings, settings.workspace, "trial").argv, "/bin/sh", "-c", "echo confined"]
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if done.stdout != "confined\n":
         raise SettingsError(
