@@ -8,6 +8,7 @@ from benchmarks.race import judge
 from benchmarks.rig import report
 from benchmarks.scale import backlog, large_store
 from benchmarks.streams import streams
+from benchmarks.tenants import deletion, fairness
 
 
 def race():
@@ -17,7 +18,7 @@ def race():
     return figures
 
 
-BENCHMARKS = {each.__name__: each for each in (race, streams, large_store, backlog)}
+BENCHMARKS = {each.__name__: each for each in (race, streams, large_store, backlog, fairness, deletion)}
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
     sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from: {', '.join(BENCHMARKS)}.")
 figures = []

@@ -11,8 +11,9 @@ from benchmarks.rig import Figure, rigged
 from perdure.store.schema import Row
 from tests.project import eventually, finish
 
-SMALL, LARGE, BACKLOG = 10_000, 100_000, 1_000
-_IDS = {"id", "turn_id", "conversation_id", "family", "hash", "parent", "head", "task", "key"}
+SMALL, LARGE, BACKLOG = 1_000, 1_000_000, 1_000
+_IDS = {"id", "turn_id", "conversation_id", "tree", "hash", "parent", "head", "task", "key"}
+_KEPT = ("conversations", "messages", "turns", "requests", "events", "usage")
 
 
 def large_store():
@@ -21,9 +22,7 @@ def large_store():
         small, large = asyncio.run(_time_stores(rig.project))
     ratios = {name: large[name] / small[name] for name in small}
     measured = ", ".join(f"{name} {ratios[name]:.2f} × ({large[name] * 1000:.1f} ms)" for name in ratios)
-    return [
-        Figure(f"a store of {LARGE:,} turns against {SMALL:,}", measured, "at most 1.3 ×", max(ratios.values()) <= 1.3)
-    ]
+    return [Figure(f"a store of {LARGE:,} turns against {SMALL:,}", measured, "at most 2 ×", max(ratios.values()) <= 2)]
 
 
 def backlog():
@@ -45,18 +44,24 @@ async def _time_stores(project):
             clients[size] = project.client(**where)
         for client in clients.values():
             await stack.enter_async_context(client)
-        rounds = [[await _sample(client, n * 97 % SMALL + 1) for client in clients.values()] for n in range(100)]
+        rounds = [[await _sample(client, n * 7 + 1) for client in clients.values()] for n in range(100)]
     return [
         {name: median(each[name] for each in samples) for name in samples[0]} for samples in zip(*rounds, strict=True)
     ]
 
 
 def _multiply(path, turns):
-    """Copy every row of one real turn under new ids, until the store has this many turns."""
+    """Copy one real turn's rows under new ids, until the store has this many turns.
+
+    The copies are as a turn is once `event_retention` has passed: with no receipts, and only the ends of its log.
+    """
     with closing(sqlite3.connect(path)) as db, db:
-        db.create_function("renamed", 2, lambda id, n: id and _renamed(id, n))
+        db.executescript("PRAGMA cache_size = -2000000; PRAGMA synchronous = OFF")
+        db.execute("DELETE FROM events WHERE id BETWEEN 2 AND (SELECT max(id) - 1 FROM events)")
+        db.execute("UPDATE turns SET prunable_since = NULL")
+        db.execute("UPDATE tallies SET turns = ?", [turns])
         copies = f"WITH RECURSIVE copies(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n + 1 < {turns})"
-        for table in Row.metadata.tables.values():
+        for table in (Row.metadata.tables[name] for name in _KEPT):
             values = ", ".join(map(_copied, table.columns))
             columns = ", ".join(f'"{column.name}"' for column in table.columns)
             db.execute(f"{copies} INSERT INTO {table.name} ({columns}) SELECT {values} FROM copies, {table.name}")
@@ -65,7 +70,7 @@ def _multiply(path, turns):
 
 def _copied(column):
     if column.name in _IDS and column.type.python_type is str:
-        return f'renamed("{column.name}", n)'
+        return f"""printf('%08x-', n * 2654435761 % 4294967296) || "{column.name}" """
     return "number + n" if column.name == "number" else f'"{column.name}"'
 
 
@@ -79,7 +84,12 @@ async def _sample(client, old):
         async with aclosing(client.events(_renamed("seed", old))) as events:
             await anext(events)
 
-    times = {"list a page": await _timed(client.turns()), "open a stream": await _timed(open_stream())}
+    async def scrape():
+        await client.status(), await client.tally()
+
+    reads = {"the metrics": scrape, "status": client.status, "turns": client.turns}
+    reads |= {"failed turns": lambda: client.turns(status="failed"), "conversations": client.conversations}
+    times = {name: await _timed(read()) for name, read in (reads | {"open a stream": open_stream}).items()}
     times["start a turn"] = await _timed(client.start(scripts.task(1), turn_id=f"new-{old}"))
     await client.result(f"new-{old}")
     await asyncio.sleep(0.05)

@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field, JsonValue
 from perdure.attachments import Attachment
 from perdure.client import Client
 from perdure.errors import InvalidRequest
-from perdure.server.holding import STREAMS, EventStream, hold
 from perdure.server.parameters import Paging, Perdure, Strict, is_end_user
+from perdure.server.streaming import STREAMS, EventStream, hold
 from perdure.types.turns import (
     MAX_ATTACHMENTS,
     Answer,

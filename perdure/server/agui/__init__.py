@@ -10,8 +10,8 @@ from ag_ui.core import RunAgentInput
 from fastapi import APIRouter, Body
 
 from perdure.server.agui import arrival, run
-from perdure.server.holding import STREAMS, EventStream
 from perdure.server.parameters import Perdure
+from perdure.server.streaming import STREAMS, EventStream
 
 _EXAMPLE = {"threadId": "hello", "runId": "1", "messages": [{"id": "1", "role": "user", "content": "Say hello."}]}
 

@@ -22,9 +22,9 @@ from perdure.server.chat.wire import (
     finish_reason,
     usage,
 )
-from perdure.server.holding import STREAMS, EventStream, hold
 from perdure.server.parameters import Perdure, is_end_user
 from perdure.server.problems import status_of
+from perdure.server.streaming import STREAMS, EventStream, hold
 from perdure.text import digest
 from perdure.types.turns import Turn
 
