@@ -1,6 +1,5 @@
 """What a worker brings to every activity: its credentials, its code, its connections and its caches."""
 
-import secrets
 from dataclasses import dataclass, field
 
 from cachetools import LRUCache
@@ -26,7 +25,7 @@ class Services:
     route: Route
     searchable: bool
     deps: object
-    worker_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    worker_id: str
     _plans: LRUCache[str, Plan] = field(default_factory=lambda: LRUCache(PLANS))
 
     async def plan(self, hash: str) -> Plan:

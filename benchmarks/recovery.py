@@ -71,7 +71,7 @@ async def measure(rig):
         drained = await handovers(rig, client, "terminate", DRAINS)
     return [
         *figures,
-        Figure("`kill -9` to work going on", f"{killed:.1f} s at worst", "10 s", killed <= 10),
+        Figure("`kill -9` to work going on", f"{killed:.1f} s at worst", "3 s", killed <= 3),
         Figure(
             "SIGTERM to work going on",
             f"{drained:.1f} s at worst, with a grace of {GRACE} s",

@@ -4,13 +4,14 @@ import functools
 import json
 import logging
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Self
 from urllib.parse import quote
 
 from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.api.workflowservice import v1 as api
 from temporalio.client import Client, Plugin, WorkflowExecutionStatus
 from temporalio.client import WorkflowExecution as Run
@@ -136,6 +137,32 @@ class Cluster:
                     request_id=found.run_id,  # so that two workers reset it once
                 )
                 await self.client.workflow_service.reset_workflow_execution(request, retry=True, timeout=_PATIENCE)
+
+    async def fail_attempts(self, turn_id: str, worker_ids: Sequence[str]) -> bool:
+        """Fail the attempts that these workers have begun, so that Temporal retries them. False if there are none."""
+        service, namespace = self.client.workflow_service, self.client.namespace
+        with self._translating(), _unless_missing():
+            found = await self.client.get_workflow_handle(turn_id).describe(rpc_timeout=_PATIENCE)
+            held = [
+                each.activity_id
+                for each in found.raw_description.pending_activities
+                if each.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED
+                and each.last_worker_identity.endswith(tuple(worker_ids))
+            ]
+            for activity_id in held:
+                request = api.RespondActivityTaskFailedByIdRequest(
+                    namespace=namespace, workflow_id=turn_id, run_id=found.run_id, activity_id=activity_id
+                )
+                request.failure.message = "The worker was lost."
+                request.failure.application_failure_info.type = "Retrying"
+                with _unless_missing():
+                    await service.respond_activity_task_failed_by_id(request, timeout=_PATIENCE)
+            if held:  # or else the next workflow task would wait for that worker first
+                execution = WorkflowExecution(workflow_id=turn_id, run_id=found.run_id)
+                reset = api.ResetStickyTaskQueueRequest(namespace=namespace, execution=execution)
+                await service.reset_sticky_task_queue(reset, timeout=_PATIENCE)
+            return bool(held)
+        return False
 
     async def is_searchable(self) -> bool:
         """Whether the cluster has our search attributes. Setting one that it lacks would stall the workflow."""

@@ -32,11 +32,14 @@ async def host(
         worker = Worker(
             cluster.client,
             task_queue=settings.task_queue,
+            identity=runtime.identity(cluster.client.identity),
             workflows=[Turn],
             activities=runtime.activities.definitions(),
             # The store's slots bound the work. Temporal's must never be the tighter bound.
             max_concurrent_activities=min(settings.max_concurrent * SIDE_BY_SIDE + 100, 100_000),
             max_cached_workflows=min(max(1000, 2 * settings.max_concurrent), 100_000),
+            # A task's timeout runs while it waits for this process, so the rest wait in Temporal.
+            max_concurrent_workflow_tasks=32,
             # A dead worker's turns wait this long before another may take them.
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
             max_heartbeat_throttle_interval=HEARTBEAT_EVERY,

@@ -45,6 +45,7 @@ class Plugin(SimplePlugin):
         }
         runtime = self._runtimes[config["task_queue"]] = Runtime(self._settings.model_copy(update=where), *self._code)
         config["activities"] = [*config.get("activities", []), *runtime.activities.definitions()]
+        config["identity"] = runtime.identity(config.get("identity") or config["client"].identity)
         return config
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:

@@ -1,6 +1,7 @@
 """All that runs beside a Temporal worker to make it a perdure worker, whether the worker is ours or a team's own."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
@@ -23,9 +24,14 @@ class Runtime:
         self.settings = settings
         self.activities = Activities()
         self.draining = False
+        self._worker_id = secrets.token_hex(8)
         self._toolbox = Toolbox(settings, tools, agents)
         self._deps = deps
         self._published: Catalogue | None = None
+
+    def identity(self, given: str) -> str:
+        """The worker's name in Temporal ends in its id, by which another finds its calls if it is lost."""
+        return f"{given} {self._worker_id}"
 
     @asynccontextmanager
     async def running(self, store: Store, cluster: Cluster, parts: embedded.Parts) -> AsyncIterator[Services]:
@@ -44,6 +50,7 @@ class Runtime:
                 route=Route(await cluster.check(), settings.task_queue),
                 searchable=await cluster.is_searchable(),
                 deps=self._deps,
+                worker_id=self._worker_id,
             )
             self.activities.connect(services)
             stack.enter_context(workers.living(settings.home, services.worker_id))

@@ -12,6 +12,7 @@ from perdure.cluster import Cluster
 from perdure.errors import PerdureError
 from perdure.store import deletion, ending, leftovers, sweep, tallies
 from perdure.types.payloads import Ending
+from perdure.worker import rescue
 from perdure.worker.leftovers import Janitor
 
 EVERY = 2
@@ -30,6 +31,7 @@ async def sweep_forever(services: Services, cluster: Cluster) -> None:
     prune_every = min(PRUNE_EVERY, settings.event_retention, settings.conversation_retention or PRUNE_EVERY)
     async with asyncio.TaskGroup() as chores:
         chores.create_task(_repeat(lambda: _sweep(services, cluster), EVERY))
+        chores.create_task(_repeat(rescue.Rescuer(services, cluster).look, rescue.EVERY))
         chores.create_task(_repeat(janitor.clear, EVERY))
         chores.create_task(_repeat(lambda: _prune(services), max(prune_every, 1)))
 

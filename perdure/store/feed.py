@@ -96,8 +96,8 @@ class Feed:
                 first_look.cancel()
 
     def notification(self, turn_ids: Collection[str]) -> tuple[Executable, dict[str, str]]:
-        """Tells the other processes on PostgreSQL which turns have news. No id holds a slash."""
-        payload = "/".join([self.name, *turn_ids])
+        """Tells the other processes on PostgreSQL which turns have news. No id holds a line break."""
+        payload = "\n".join([self.name, *turn_ids])
         return _NOTIFY, {"payload": payload if len(payload.encode()) <= _NOTIFY_BYTES else self.name}
 
     def publish(self, appended: Mapping[str, list[Event]]) -> None:
@@ -197,7 +197,7 @@ class Feed:
                 async with await connecting as db:
                     await db.execute(f"LISTEN {CHANNEL}")
                     async for notification in db.notifies():
-                        sender, *turn_ids = notification.payload.split("/")
+                        sender, *turn_ids = notification.payload.split("\n")
                         if sender != self.name:
                             self._look_at(turn_ids or None)
             await asyncio.sleep(RECHECK)

@@ -330,4 +330,7 @@ class WorkerRow(Row):
     task_queue: Mapped[str]
     draining: Mapped[bool]
     seen_at: Mapped[float]
+    backend: Mapped[int | None]
+    """On PostgreSQL, the server's process for the connection that it last reported on."""
+    rescued_at: Mapped[float | None]
     catalogue: Mapped[Catalogue | None] = mapped_column(Json(Catalogue), deferred=True)

@@ -61,3 +61,9 @@ def under_way(tx: Transaction, route: Route) -> list[str]:
 def _live(route: Route) -> Select[str]:
     ours = (TurnRow.namespace_id == route.namespace_id, QueueRow.task_queue == route.task_queue)
     return select(TurnRow.id).join(QueueRow, QueueRow.turn_id == TurnRow.id).where(*ours)
+
+
+def at_work(tx: Transaction, route: Route) -> list[str]:
+    """The turns that may have a call under way."""
+    here = (QueueRow.task_queue == route.task_queue, QueueRow.place.in_(["running", "child"]))
+    return list(tx.db.scalars(select(QueueRow.turn_id).where(*here)))

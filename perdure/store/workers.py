@@ -2,20 +2,30 @@
 
 import fcntl
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from sqlalchemy import ColumnElement, delete, func, select
+from sqlalchemy import ColumnElement, Integer, bindparam, cast, delete, func, select
 
 from perdure.store.schema import WorkerRow
 from perdure.store.transaction import Transaction
 from perdure.types.agents import Catalogue
 
-BEAT = 2
+BEAT = 1
+LATE_AFTER = 1.5
 SILENT_AFTER = 6
 FORGET_AFTER = 86_400
+POLLS_LAST = 90
+"""For this long, a frozen worker's open polls may take more work."""
+
+Fate = Literal["alive", "silent", "dead"]
+
+_LATE = select(WorkerRow.id, WorkerRow.seen_at, WorkerRow.rescued_at).where(
+    WorkerRow.task_queue == bindparam("task_queue"),
+    func.coalesce(WorkerRow.rescued_at, 0) < WorkerRow.seen_at + POLLS_LAST,
+)
 
 
 @contextmanager
@@ -38,19 +48,39 @@ def beat(tx: Transaction, id: str, task_queue: str, catalogue: Catalogue, *, dra
         tx.db.add(worker := WorkerRow(id=id, task_queue=task_queue, catalogue=catalogue))
     elif is_news:
         worker.catalogue = catalogue
-    worker.draining, worker.seen_at = draining, time.time()
+    worker.draining, worker.seen_at, worker.rescued_at = draining, time.time(), None
+    worker.backend = tx.db.scalar(select(func.pg_backend_pid())) if tx.is_postgres else None
 
 
 def leave(tx: Transaction, id: str) -> None:
     tx.run(delete(WorkerRow).where((WorkerRow.id == id) | (WorkerRow.seen_at < time.time() - FORGET_AFTER)))
 
 
-def fate(tx: Transaction, id: str) -> Literal["alive", "silent", "dead"]:
-    """A silent worker may be frozen or cut off, and so may yet act."""
+def fate(tx: Transaction, id: str) -> Fate:
+    """A silent worker may be frozen or cut off, and so may yet act. One whose connection is gone counts sooner."""
     worker = tx.db.get(WorkerRow, id)
     if worker is None or _is_dead(tx.settings.home / "workers" / id):
         return "dead"
-    return "alive" if worker.seen_at > time.time() - SILENT_AFTER else "silent"
+    quiet = time.time() - worker.seen_at
+    is_silent = quiet > SILENT_AFTER or (quiet > LATE_AFTER and _has_hung_up(tx, worker))
+    return "silent" if is_silent else "alive"
+
+
+def to_rescue(tx: Transaction, task_queue: str) -> dict[str, Fate]:
+    """The lost workers whose calls should now be looked for."""
+    home, late = tx.settings.home / "workers", time.time() - LATE_AFTER
+    rows = tx.run(_LATE, {"task_queue": task_queue}).all()
+    suspects = [id for id, seen, rescued in rows if _is_due(seen, rescued) and (seen < late or _is_dead(home / id))]
+    return {id: found for id in suspects if (found := fate(tx, id)) != "alive"}
+
+
+def claim_rescue(tx: Transaction, ids: Sequence[str]) -> list[str]:
+    """One worker does it, since a second could fail the attempt that the first has just made way for."""
+    rows = tx.db.scalars(select(WorkerRow).where(WorkerRow.id.in_(ids)).with_for_update(skip_locked=True)).all()
+    due = [row for row in rows if _is_due(row.seen_at, row.rescued_at) and fate(tx, row.id) != "alive"]
+    for row in due:
+        row.rescued_at = time.time()
+    return [row.id for row in due]
 
 
 def count(tx: Transaction, task_queue: str) -> int:
@@ -66,6 +96,17 @@ def catalogues(tx: Transaction, task_queue: str, but: str = "") -> list[Catalogu
 
 def _taking(task_queue: str) -> list[ColumnElement[bool]]:
     return [WorkerRow.task_queue == task_queue, ~WorkerRow.draining, WorkerRow.seen_at > time.time() - SILENT_AFTER]
+
+
+def _is_due(seen_at: float, rescued_at: float | None) -> bool:
+    """Less often as time goes on."""
+    return rescued_at is None or time.time() - rescued_at > max(2, (rescued_at - seen_at) / 4)
+
+
+def _has_hung_up(tx: Transaction, worker: WorkerRow) -> bool:
+    """Behind a pooler the backend outlives its client, and then only silence tells."""
+    backend = select(func.count()).select_from(func.pg_stat_get_activity(cast(worker.backend, Integer)))
+    return worker.backend is not None and not tx.db.scalar(backend)
 
 
 def _is_dead(lock: Path) -> bool:

@@ -17,10 +17,11 @@ from perdure.types.tenants import local
 from perdure.types.turns import Answer, EndReason, PauseReason, Status, TurnRequest
 from perdure.types.waits import OpenWait, Resolution
 
-# How soon a dead worker's turns go on elsewhere: whichever of the two timeouts it was in, and a second more.
-HEARTBEAT_TIMEOUT = timedelta(seconds=8)
-HEARTBEAT_EVERY = timedelta(seconds=4)
-TASK_TIMEOUT = timedelta(seconds=5)
+HEARTBEAT_TIMEOUT = timedelta(seconds=30)
+"""For an attempt that is lost while its worker lives. Those of a lost worker are failed by the others, far sooner."""
+HEARTBEAT_EVERY = timedelta(seconds=20)
+TASK_TIMEOUT = timedelta(seconds=2)
+"""No client can fail a workflow task, so one that dies with its worker waits this long."""
 
 SEARCH_ATTRIBUTES = ("PerdureConversation", "PerdureStatus")
 ACCEPTED = "perdure_accepted"

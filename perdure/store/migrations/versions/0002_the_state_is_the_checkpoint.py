@@ -35,6 +35,8 @@ def upgrade() -> None:
     for table, name in (("conversations", "agent"), ("turns", "agent"), ("receipts", "wait"), ("workers", "catalogue")):
         op.add_column(table, sa.Column(name, Text))
     op.add_column("turns", sa.Column("is_typed", Boolean))
+    op.add_column("workers", sa.Column("backend", BigInteger))
+    op.add_column("workers", sa.Column("rescued_at", Double))
     for table in ("conversations", "turns"):
         op.add_column(table, sa.Column("tenant", Text))
         op.create_index(f"ix_{table}_tenant", table, ["tenant", "number"])
