@@ -14,6 +14,7 @@ run: .venv/.run
 
 test: lint
 	@sh tests/prerequisites.sh
+	@$(BIN)/python -m compileall -q perdure activities worker workflows
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: .venv/.dev

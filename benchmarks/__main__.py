@@ -7,6 +7,7 @@ import sys
 from benchmarks.race import judge
 from benchmarks.rig import report
 from benchmarks.scale import backlog, large_store
+from benchmarks.startup import startup
 from benchmarks.streams import streams
 from benchmarks.tenants import deletion, fairness
 
@@ -18,7 +19,7 @@ def race():
     return figures
 
 
-BENCHMARKS = {each.__name__: each for each in (race, streams, large_store, backlog, fairness, deletion)}
+BENCHMARKS = {each.__name__: each for each in (race, streams, large_store, backlog, fairness, deletion, startup)}
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
     sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from: {', '.join(BENCHMARKS)}.")
 figures = []

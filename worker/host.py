@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
+from importlib.metadata import version
 
 from temporalio.worker import Worker
 
@@ -33,6 +34,7 @@ async def host(
             cluster.client,
             task_queue=settings.task_queue,
             identity=runtime.identity(cluster.client.identity),
+            build_id=f"perdure {version('perdure')}",  # the default hashes every loaded module
             workflows=[Turn],
             activities=runtime.activities.definitions(),
             # The store's slots bound the work. Temporal's must never be the tighter bound.

@@ -1,5 +1,7 @@
 """The table of commands, and the one place where an error becomes an exit code."""
 
+import atexit
+import gc
 import os
 import sys
 from signal import SIGINT, SIGPIPE
@@ -47,6 +49,9 @@ for flag in ("--help", "--version"):
 
 def main() -> None:
     """A command returns its exit code, or raises."""
+    # Imports make many objects and no garbage. By default they are collected again and again, and once more at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         app([STDIN if word == "-" else word for word in sys.argv[1:]])
     except KeyboardInterrupt:

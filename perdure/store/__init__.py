@@ -7,10 +7,10 @@ import asyncio
 import copy
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from sqlalchemy.orm import Session
+from sqlalchemy import Connection
 
 from perdure.errors import SettingsError, Unavailable
 from perdure.settings import Settings
@@ -66,17 +66,23 @@ class Store:
 
     async def read(self, fn: Callable[Concatenate[Transaction, _P], _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """Run `fn` on one snapshot."""
-        return await self.database.transact(lambda db: fn(self._begin(db, False), *args, **kwargs), writes=False)
+
+        def work(connection: Connection) -> _T:
+            with closing(self._begin(connection, False)) as tx:
+                return fn(tx, *args, **kwargs)
+
+        return await self.database.transact(work, writes=False)
 
     async def write(self, fn: Callable[Concatenate[Transaction, _P], _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """Run `fn` in one transaction, then tell readers and workflows what it changed."""
 
-        def work(db: Session) -> tuple[Transaction, _T]:
-            tx = self._begin(db, True)
-            result = fn(tx, *args, **kwargs)
-            log.flush(tx)
-            if tx.appended and tx.is_postgres:
-                tx.run(*self.feed.notification(tx.appended))
+        def work(connection: Connection) -> tuple[Transaction, _T]:
+            with closing(self._begin(connection, True)) as tx:
+                result = fn(tx, *args, **kwargs)
+                log.flush(tx)
+                if tx.appended and tx.is_postgres:
+                    tx.run(*self.feed.notification(tx.appended))
+                tx.flush()
             return tx, result
 
         tx, result = await self.database.transact(work, writes=True)
@@ -98,10 +104,16 @@ class Store:
                 await asyncio.sleep(delay)
                 delay = min(delay * 2, 1)
 
-    def _begin(self, db: Session, writes: bool) -> Transaction:
+    def _begin(self, connection: Connection, writes: bool) -> Transaction:
         is_postgres = self.database.is_postgres
         return Transaction(
-            db, self._settings, self._salvage, is_postgres, writes and is_postgres, self.tenant, self._by_end_user
+            connection,
+            self._settings,
+            self._salvage,
+            is_postgres,
+            writes and is_postgres,
+            self.tenant,
+            self._by_end_user,
         )
 
     async def _deliver(self, courier: Courier, signals: Sequence[Signal]) -> None:

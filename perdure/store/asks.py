@@ -18,6 +18,7 @@ from perdure.types.steps import Step
 _OPEN = insert(AskRow).values(attempt_from=log.last_id(bindparam("turn")))
 _this = (AskRow.turn_id == bindparam("turn"), AskRow.number == bindparam("ask"))
 _FIND = select(AskRow.number).where(*_this)
+_NEWEST = select(AskRow).where(AskRow.turn_id == bindparam("turn")).order_by(AskRow.number.desc()).limit(1)
 _CLOSE = update(AskRow).where(*_this, AskRow.attempt == bindparam("mine"))
 _SHOW = update(TurnRow).where(TurnRow.id == bindparam("turn"), TurnRow.end_reason.is_(None))
 
@@ -96,7 +97,7 @@ def record_failure(
 
 
 def newest(tx: Transaction, turn_id: str) -> AskRow | None:
-    return tx.db.scalar(select(AskRow).where(AskRow.turn_id == turn_id).order_by(AskRow.number.desc()).limit(1))
+    return tx.db.scalar(_NEWEST, {"turn": turn_id})
 
 
 def interrupt(tx: Transaction, row: AskRow) -> tuple[Frames | None, str]:

@@ -16,7 +16,7 @@ _GET = select(BlobRow.data).where(BlobRow.hash == bindparam("hash")).limit(1)
 
 def put(tx: Transaction, owner: str, data: bytes) -> str:
     hash = hashlib.sha256(data).hexdigest()
-    tx.run(tx.insert_new(BlobRow), {"hash": hash, "owner": owner, "data": data})
+    tx.connection.execute(tx.insert_new(BlobRow), {"hash": hash, "owner": owner, "data": data})
     return hash
 
 

@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 
 from filelock import FileLock
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, func, inspect, make_url, select, text
-from sqlalchemy.orm import Session
 
 from perdure.errors import SettingsError, Unavailable
 from perdure.settings import Settings
@@ -42,23 +41,20 @@ class Database:
         self._reading = ThreadPoolExecutor(_THREADS, "perdure-read")
         self._writing = ThreadPoolExecutor(_THREADS if self.is_postgres else 1, "perdure-write")
 
-    async def transact(self, work: Callable[[Session], _T], *, writes: bool) -> _T:
+    async def transact(self, work: Callable[[Connection], _T], *, writes: bool) -> _T:
         """Run `work` in a transaction, in a thread."""
         engine, in_use = self.writer if writes else self.reader, list[Connection]()
 
         def attempt(is_last: bool = False) -> _T:
-            with engine.connect() as connection, Session(connection, expire_on_commit=False) as session:
+            with engine.connect() as connection, connection.begin():
                 in_use[:] = [connection]
                 try:
-                    result = work(session)
-                    session.flush()
+                    return work(connection)
                 except exc.DBAPIError as error:
                     # A pooled connection may have outlived its server. Nothing is committed yet.
                     if is_last or not error.connection_invalidated or not in_use:
                         raise
-                else:
-                    session.commit()
-                    return result
+                    connection.rollback()
             return attempt(is_last=True)
 
         try:

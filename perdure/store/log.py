@@ -38,6 +38,7 @@ _ATTEMPTS = select(AskRow.attempt).where(
 )
 _events = select(EventRow.id, EventRow.body).where(EventRow.turn_id == bindparam("turn"))
 _AFTER = _events.where(EventRow.id > bindparam("after")).order_by(EventRow.id)
+_LAST = select(last_id(bindparam("turn")))
 _PAGE_AFTER = _AFTER.limit(PAGE)
 
 
@@ -92,7 +93,7 @@ def flush(tx: Transaction) -> None:
 
 def last(tx: Transaction, turn_id: str) -> int:
     flush(tx)
-    return tx.db.scalars(select(last_id(turn_id))).one()
+    return int(tx.run(_LAST, {"turn": turn_id}).scalar_one())
 
 
 def read(tx: Transaction, turn_id: str, after: int, *, paged: bool = False) -> list[Event]:

@@ -1,9 +1,11 @@
 """Who runs when. A turn first takes its conversation, then one of its task queue's slots."""
 
+import functools
 import itertools
 import time
+from typing import Literal
 
-from sqlalchemy import bindparam, func, or_, select
+from sqlalchemy import Select, bindparam, func, or_, select
 
 from perdure.errors import QueueFull
 from perdure.store import attachments, inbox, transcript
@@ -25,6 +27,21 @@ _ROUNDS = select(
         func.coalesce(QueueRow.tenant, "") == bindparam("tenant"),
     ).scalar_subquery(),
 )
+_here = QueueRow.task_queue == bindparam("task_queue")
+_SOMEONE_WAITS = (
+    select(QueueRow.turn_id).where(_here, or_(QueueRow.place == "returning", QueueRow.place == "ready")).limit(1)
+)
+_FRONT = (
+    select(QueueRow)
+    .where(_here, QueueRow.place == bindparam("place"))
+    .where(func.coalesce(QueueRow.tenant, "").not_in(bindparam("full", expanding=True)))
+    .order_by(QueueRow.round, QueueRow.number)
+    .limit(1)
+    .with_for_update(skip_locked=True)
+    .execution_options(populate_existing=True)
+)
+_CHILDREN = select(QueueRow).join(TurnRow, TurnRow.id == QueueRow.turn_id).where(TurnRow.root_id == bindparam("root"))
+_LINE = select(QueueRow).where(QueueRow.conversation_id == bindparam("conversation")).order_by(QueueRow.number)
 
 
 def join(tx: Transaction, turn: TurnRow, *, bounded: bool) -> None:
@@ -35,9 +52,12 @@ def join(tx: Transaction, turn: TurnRow, *, bounded: bool) -> None:
         turn_id=turn.id, number=turn.number, task_queue=turn.task_queue, conversation_id=held, place="behind"
     )
     row.tenant, row.round, row.idle, row.check_at = turn.tenant, _round(tx, turn), False, time.time() + CHECK_AFTER
-    tx.db.add(row)
+    is_first = not tx.run(_SOMEONE_WAITS, {"task_queue": turn.task_queue}).first()
     if not ahead:
         _take_conversation(tx, turn, row)
+    if row.place == "ready" and is_first:
+        _take_slot(tx, row)
+    tx.db.add(row)
     if row.place == "ready":
         grant(tx, turn.task_queue, awake=turn.id)
     if not bounded or row.place not in PENDING:
@@ -87,32 +107,25 @@ def leave(tx: Transaction, turn: TurnRow) -> None:
 
 def grant(tx: Transaction, task_queue: str, *, awake: str | None = None) -> None:
     """Give each free slot to the turn at the front. One that another transaction has locked is left to that one."""
-    front = select(QueueRow).where(QueueRow.task_queue == task_queue).order_by(QueueRow.round, QueueRow.number).limit(1)
-    share, full = tx.settings.max_concurrent_per_tenant, list[str]()
+    if not tx.run(_SOMEONE_WAITS, {"task_queue": task_queue}).first():
+        return
+    full: list[str] = []
     for place in ("returning", "ready"):
-        while row := tx.db.scalar(
-            front.where(QueueRow.place == place, func.coalesce(QueueRow.tenant, "").not_in(full)).with_for_update(
-                skip_locked=True
-            ),
-            execution_options={"populate_existing": True},
-        ):
-            tenant_slot = _free_number(tx, row, "tenant_slot", share) if row.tenant and share else None
-            if row.tenant and share and tenant_slot is None:
-                full.append(row.tenant)
-                continue
-            if (slot := _free_number(tx, row, "slot", tx.settings.max_concurrent)) is None:
+        while row := tx.db.scalar(_FRONT, {"task_queue": task_queue, "place": place, "full": full}):
+            if (bound := _take_slot(tx, row)) == "slot":
                 return
-            row.place, row.slot, row.tenant_slot = "running", slot, tenant_slot
-            children = select(QueueRow).join(TurnRow, TurnRow.id == QueueRow.turn_id)
-            for each in (row, *tx.db.scalars(children.where(TurnRow.root_id == row.turn_id))):
+            if bound:
+                full.append(row.tenant or "")
+                continue
+            children = tx.db.scalars(_CHILDREN, {"root": row.turn_id}) if place == "returning" else ()
+            for each in (row, *children):
                 if not each.idle and each.turn_id != awake:
                     inbox.post(tx, each.turn_id, "wake")
 
 
 def waiting_for(tx: Transaction, conversation_id: str) -> list[QueueRow]:
     """The turn that holds the conversation, and those behind it, in order."""
-    query = select(QueueRow).where(QueueRow.conversation_id == conversation_id).order_by(QueueRow.number)
-    return list(tx.db.scalars(query))
+    return list(tx.db.scalars(_LINE, {"conversation": conversation_id}))
 
 
 def count(tx: Transaction, *places: Place) -> int:
@@ -128,6 +141,17 @@ def oldest_wait(tx: Transaction) -> float:
         )
     )
     return time.time() - oldest if oldest else 0
+
+
+def _take_slot(tx: Transaction, row: QueueRow) -> Literal["slot", "tenant_slot"] | None:
+    """Gives what there is none of, if the turn must wait."""
+    share, tenant_slot = tx.settings.max_concurrent_per_tenant, None
+    if row.tenant and share and (tenant_slot := _free_number(tx, row, "tenant_slot", share)) is None:
+        return "tenant_slot"
+    if (slot := _free_number(tx, row, "slot", tx.settings.max_concurrent)) is None:
+        return "slot"
+    row.place, row.slot, row.tenant_slot = "running", slot, tenant_slot
+    return None
 
 
 def _row(tx: Transaction, turn_id: str) -> QueueRow:
@@ -173,16 +197,21 @@ def _round(tx: Transaction, turn: TurnRow) -> int:
 
 def _free_number(tx: Transaction, row: QueueRow, name: str, bound: int) -> int | None:
     """A slot or a seat that no turn has, and that no other transaction is about to take."""
-    kind, places = getattr(QueueRow, name), ["running"] if name.endswith("slot") else PENDING
     tenant = row.tenant if name.startswith("tenant") else None
-    held = select(kind).where(QueueRow.task_queue == row.task_queue, QueueRow.place.in_(places), kind.is_not(None))
-    held = held.where(QueueRow.tenant == tenant) if tenant else held
-    taken = set(tx.db.scalars(held))
+    held, whose = _held(name), {"task_queue": row.task_queue, "tenant": tenant}
+    taken = set(tx.run(held, whose).scalars())
     free = (number for number in range(bound) if number not in taken)
     for number in itertools.islice(free, max(bound - len(taken), 0)):
         # Another transaction may have taken it and committed since the first look.
         if tx.lock(row.task_queue, tenant, name, number, wait=False) and not (
-            tx.locks and tx.db.execute(held.where(kind == number)).first()
+            tx.locks and number in tx.run(held, whose).scalars().all()
         ):
             return number
     return None
+
+
+@functools.cache
+def _held(name: str) -> Select[int]:
+    kind, places = getattr(QueueRow, name), ["running"] if name.endswith("slot") else PENDING
+    held = select(kind).where(_here, or_(*(QueueRow.place == place for place in places)), kind.is_not(None))
+    return held.where(QueueRow.tenant == bindparam("tenant")) if name.startswith("tenant") else held

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import func, select
+from sqlalchemy import bindparam, func, select
 
 from perdure.errors import Forbidden, QueueFull
 from perdure.store import admission, blobs, inbox, log, requests
@@ -14,6 +14,12 @@ from perdure.types.steps import Steering
 
 MAX_UNSEEN = 100
 INLINE_CHARS = 2_000
+
+_UNSEEN = (
+    select(InboxRow.payload)
+    .where(InboxRow.turn_id == bindparam("turn"), InboxRow.signal == "deliver", ~InboxRow.taken)
+    .order_by(InboxRow.number)
+)
 
 
 def send(tx: Transaction, turn_id: str, id: str, text: str, *, by_signal: bool = False) -> Steering | str | None:
@@ -43,8 +49,7 @@ def post(tx: Transaction, turn_id: str, id: str, text: str, *, send: bool, is_no
 
 
 def unseen(tx: Transaction, turn_id: str) -> list[Steering]:
-    query = select(InboxRow).where(InboxRow.turn_id == turn_id, InboxRow.signal == "deliver", ~InboxRow.taken)
-    return [_message(row) for row in tx.db.scalars(query.order_by(InboxRow.number))]
+    return [Steering.model_validate_json(payload) for payload in tx.run(_UNSEEN, {"turn": turn_id}).scalars()]
 
 
 def take(tx: Transaction, turn_id: str, messages: Sequence[Steering], *, announce: bool = True) -> list[Steering]:

@@ -7,7 +7,7 @@ import secrets
 from collections import Counter
 from collections.abc import Mapping
 
-from sqlalchemy import delete, func, select
+from sqlalchemy import delete, func, insert, select
 
 from perdure.store.schema import QueueRow, TallyRow, TurnRow
 from perdure.store.transaction import Transaction
@@ -15,10 +15,12 @@ from perdure.types.payloads import Ending
 from perdure.types.turns import EndReason, Status
 
 FOLD_AT = 100
+_ADD = insert(TallyRow)
 
 
 def add(tx: Transaction, counts: Mapping[EndReason, int]) -> None:
-    tx.db.add_all(TallyRow(id=secrets.token_hex(8), end_reason=reason, turns=turns) for reason, turns in counts.items())
+    for reason, turns in counts.items():
+        tx.connection.execute(_ADD, {"id": secrets.token_hex(8), "end_reason": reason, "turns": turns})
 
 
 def fold(tx: Transaction) -> None:

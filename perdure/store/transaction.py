@@ -6,7 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, CursorResult, Executable, Insert, Sequence, bindparam, func, select
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    CursorResult,
+    Executable,
+    Insert,
+    Select,
+    Sequence,
+    bindparam,
+    func,
+    select,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
@@ -24,6 +36,8 @@ Salvage = Callable[[Settings, str], ToolResult | None]
 """Finds what a detached command has left on this machine, by its call's key."""
 
 _SEAL = select(TurnRow.end_reason).where(TurnRow.id == bindparam("id")).with_for_update()
+_LOCK = select(func.pg_advisory_xact_lock(bindparam("key", type_=BigInteger)))
+_TRY_LOCK = select(func.pg_try_advisory_xact_lock(bindparam("key", type_=BigInteger)))
 
 
 class Sealed(Conflict):
@@ -45,7 +59,7 @@ class Transaction:
     conversation, and a delegated turn's root's before its own. Nothing that two conversations share is waited for.
     """
 
-    db: Session
+    connection: Connection
     settings: Settings
     salvage: Salvage
     is_postgres: bool
@@ -59,10 +73,23 @@ class Transaction:
     to_signal: list[Signal] = field(default_factory=list)
     _turns: dict[str, TurnRow] = field(default_factory=dict)
 
+    @functools.cached_property
+    def db(self) -> Session:
+        """Made on first use, since a step needs none."""
+        return Session(self.connection, expire_on_commit=False)
+
+    def flush(self) -> None:
+        if "db" in vars(self):
+            self.db.flush()
+
+    def close(self) -> None:
+        if "db" in vars(self):
+            self.db.close()
+
     def run(self, statement: Executable, values: Any = None) -> CursorResult[*tuple[Any, ...]]:
-        """Run a statement past the ORM, for what each step of a turn does."""
-        self.db.flush()
-        return self.db.connection().execute(statement, values)
+        """Run a statement past the ORM. One that a step or every turn runs is built once, which halves its cost."""
+        self.flush()
+        return self.connection.execute(statement, values)
 
     def may_see(self, id: str) -> bool:
         return is_stored_id(id) and self.tenant in (None, tenant_of(id))
@@ -77,8 +104,11 @@ class Transaction:
 
     def lock(self, *name: object, wait: bool = True) -> bool:
         """Hold the lock of this name until the commit. False if another has it and `wait` is off."""
-        take = func.pg_advisory_xact_lock if wait else func.pg_try_advisory_xact_lock
-        return not self.locks or self.db.scalar(select(take(int(digest(*map(ascii, name))[:15], 16)))) is not False
+        return (
+            not self.locks
+            or self.connection.scalar(_LOCK if wait else _TRY_LOCK, {"key": int(digest(*map(ascii, name))[:15], 16)})
+            is not False
+        )
 
     def lock_conversation(self, id: str) -> None:
         self.lock("conversation", id)
@@ -123,9 +153,14 @@ class Transaction:
         return [self.turn(id) for id in found[1:]]
 
     def next_number(self, kind: type[TurnRow | ConversationRow]) -> int:
-        if self.is_postgres:
-            return self.db.scalars(select(Sequence(f"{kind.__tablename__}_numbers").next_value())).one()
-        return (self.db.scalar(select(func.max(kind.number))) or 0) + 1
+        return int(self.db.scalars(_next_number(kind, self.is_postgres)).one())
+
+
+@functools.cache
+def _next_number(kind: type[TurnRow | ConversationRow], is_postgres: bool) -> Select[int]:
+    if is_postgres:
+        return select(Sequence(f"{kind.__tablename__}_numbers").next_value())
+    return select(func.coalesce(func.max(kind.number), 0) + 1)
 
 
 @functools.cache

@@ -33,7 +33,7 @@ def append(
         rows.append(dict(hash=head, tree=tree, parent=parent, replaces=replaces, copies=copies, body=body))  # noqa: C408
         replaces = None
     if rows:
-        tx.run(tx.insert_new(MessageRow), rows)
+        tx.connection.execute(tx.insert_new(MessageRow), rows)
     return head
 
 

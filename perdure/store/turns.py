@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import ColumnElement, func, or_, select
+from sqlalchemy import ColumnElement, bindparam, func, or_, select
 from sqlalchemy.orm import aliased
 
 from perdure.store import log, paging, queue, receipts, requests, waits, workers
@@ -15,6 +15,7 @@ _OWN = [
     *("created_at", "started_at", "ended_at", "retry_of", "parent_id", "followed_by"),
 ]
 _SHOWN = ["status", "pause_reason", "error", "next_retry_at"]
+_METADATA = select(RequestRow.caller_metadata).where(RequestRow.turn_id == bindparam("turn"))
 
 
 def has_ended(tx: Transaction, turn_id: str) -> bool:
@@ -33,7 +34,7 @@ def view(tx: Transaction, turn: TurnRow) -> Turn:
     return Turn(
         **{name: getattr(turn, name) for name in _OWN},
         **{name: getattr(shown, name) for name in _SHOWN},
-        metadata=tx.db.scalars(select(RequestRow.caller_metadata).where(RequestRow.turn_id == turn.id)).one(),
+        metadata=tx.run(_METADATA, {"turn": turn.id}).scalar_one(),
         usage=sum((each.usage for each in members[1:]), turn.usage),
         approvals=[approval for each in members for approval in waits.approvals(tx, each)],
         questions=[question for each in members for question in waits.questions(each)],
