@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
@@ -34,11 +35,16 @@ class Runtime:
         self.settings = settings
         self.activities = Activities()
         self.draining = False
+        self._worker_id = secrets.token_hex(8)
         self._for_terminal = for_terminal
         self._load = functools.partial(Toolbox, tools=tools, agents=agents)
         self._toolbox = self._load(settings)
         self._deps = deps
         self._published: Catalogue | None = None
+
+    def identity(self, given: str) -> str:
+        """The worker's name in Temporal ends in its id, by which another finds its calls if it is lost."""
+        return f"{given} {self._worker_id}"
 
     @asynccontextmanager
     async def running(self, store: Store, cluster: Cluster, parts: embedded.Parts) -> AsyncIterator[Services]:
@@ -62,6 +68,7 @@ class Runtime:
                 route=Route(await cluster.check(), settings.task_queue),
                 searchable=await cluster.is_searchable(),
                 deps=self._deps,
+                worker_id=self._worker_id,
             )
             self.activities.connect(services)
             keys = origins.key_marks(settings)
