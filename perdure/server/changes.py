@@ -7,8 +7,8 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query
 
 from perdure.errors import Forbidden
-from perdure.server.holding import STREAMS, EventStream
 from perdure.server.parameters import Perdure, is_end_user
+from perdure.server.streaming import STREAMS, EventStream
 from perdure.types.changes import Change, start_of
 
 router = APIRouter(prefix="/v1/changes", tags=["changes"])
