@@ -67,14 +67,14 @@ class Project:
         where = {"cwd": self.folder, "env": self.environment(**changes)}
         return subprocess.run([PERDURE, *args], input=input, capture_output=True, text=True, timeout=120, **where)
 
-    def spawn(self, *args, **changes):
+    def spawn(self, *args, variables=None, **changes):
         """Start `perdure ARGS`. What it prints is in the file `process.log`."""
         log = self.root / f"process-{len(self._processes)}.log"
         with log.open("wb") as output:
             process = subprocess.Popen(
                 [PERDURE, *args],
                 cwd=self.folder,
-                env=self.environment(**changes),
+                env=self.environment(**changes) | (variables or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

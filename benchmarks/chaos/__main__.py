@@ -2,31 +2,38 @@
 
 import argparse
 import asyncio
+import os
 import random
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
+from benchmarks.chaos import disk, releases
 from benchmarks.chaos.agent import Agent
 from benchmarks.chaos.audit import audit
 from benchmarks.chaos.faults import Faults
-from benchmarks.chaos.users import Users
+from benchmarks.chaos.users import APIS, Users
 from benchmarks.rig import rigged
+from tests.receiver import Receiver
 
 HERE = Path(__file__).parent
 USERS = 8
 SETTLE_SECONDS = 180
 # A small window and a short history, so that compactions and continue-as-new happen under the faults too.
-SETTINGS = {"context_tokens": 4000, "max_concurrent": 6, "shutdown_grace": 1, "builtin_tools": "all"}
+WINDOW = 4000
+SETTINGS = {"max_concurrent": 6, "shutdown_grace": 1, "builtin_tools": "shell,write_file,sleep,ask_user,delegate"}
 SHORT_HISTORIES = ["limit.historyCount.suggestContinueAsNew=50"]
 
 
-async def run(rig, options):
+async def run(rig, receiver, options):
     chance, agent = random.Random(options.seed), Agent(random.Random(options.seed))
     rig.model.respond = agent.respond
-    faults = Faults(rig, chance, *((2, 3) if options.postgres else (1, 2)))
-    users = Users(faults.urls)
+    os.environ["LEDGERS"] = str(rig.project.root)
+    table = {"model": "scripted", "base_url": rig.model.url, "context_tokens": WINDOW}
+    rig.project.values |= {"models": {api: table | {"api": api} for api in APIS}, **receiver.settings}
+    faults = Faults(rig, chance, receiver, releases.install_next(rig.project.root / "next-release"))
+    users = Users(faults.urls, rig.project.folder)
     async with users.http, asyncio.TaskGroup() as group:
         chores = [group.create_task(each) for each in (faults.supervise(), _attend(users))]
         working = [group.create_task(users.work(user)) for user in range(USERS)]
@@ -35,14 +42,17 @@ async def run(rig, options):
                 await asyncio.sleep(chance.expovariate(1 / options.gap))
                 if agent.asked:
                     await faults.strike(users)
+        await faults.end()
         users.leaving = True
         with suppress(TimeoutError):
             async with asyncio.timeout(SETTLE_SECONDS):
                 await asyncio.wait(working)
                 while await users.everything("/v1/turns", status=["queued", "running", "waiting", "paused"]):
                     await asyncio.sleep(0.5)
+                while (await users.insist("GET", "/v1/status")).json()["undelivered"]:
+                    await asyncio.sleep(0.5)
         async with asyncio.timeout(SETTLE_SECONDS):
-            breaches, work = await audit(users, agent, rig.project.folder)
+            breaches, work = await audit(users, agent, receiver, rig.project.root)
         for task in (*chores, *working):
             task.cancel()
     return faults.done, work, breaches
@@ -62,10 +72,15 @@ def main():
     parser.add_argument("--postgres", action="store_true", help="two servers and three workers on PostgreSQL")
     parser.add_argument("--sabotage", action="store_true", help="patch the receipts out; the run must then fail")
     options = parser.parse_args()
+    disk.enter_namespace()
     tools = ",".join(str(HERE / name) for name in ["tools.py", *["sabotage.py"] * options.sabotage])
     started = time.monotonic()
-    with rigged(postgres=options.postgres, dynamic_config=SHORT_HISTORIES, tools=tools, **SETTINGS) as rig:
-        faults, work, breaches = asyncio.run(run(rig, options))
+    with (
+        rigged(postgres=options.postgres, dynamic_config=SHORT_HISTORIES, tools=tools, **SETTINGS) as rig,
+        disk.mounted(rig.project.home),
+        Receiver() as receiver,
+    ):
+        faults, work, breaches = asyncio.run(run(rig, receiver, options))
         breaches["tracebacks in a log"] = [
             text[text.index("Traceback") - 300 :][:4000]
             for log in rig.project.root.glob("process-*.log")

@@ -1,22 +1,24 @@
-"""The invariants, checked with only the HTTP API, the ledger and what the model was asked."""
+"""The invariants, checked with only the HTTP API, the ledger, the files, the webhooks and what the model was asked."""
 
 import re
 from collections import Counter, defaultdict
+from urllib.parse import quote
 
 from benchmarks.chaos.agent import serials
 from perdure.types.messages import Message, unpaired
 
 _ENTRY = r"entry-\d+-\d+"
+_COUNTED = ("compacted", "steered", "paused", "approval_answered", "question_answered", "message_discarded")
 _PAIRS = [("TEXT_MESSAGE_START", "TEXT_MESSAGE_END"), ("REASONING_START", "REASONING_END")]
 
 
-async def audit(users, agent, workspace):
+async def audit(users, agent, receiver, ledgers):
     """The breaches of each invariant, and how much work they were looked for in."""
     listed = await users.everything("/v1/conversations")
     saved = {each["id"]: await _messages(users, each["id"]) for each in listed}
     turns = {turn["id"]: turn for id in saved for turn in await users.everything("/v1/turns", conversation_id=id)}
     logs = {id: [each async for each in users.events(id)] for id, turn in turns.items() if turn["end_reason"]}
-    ledger, keys = (_lines(workspace / name) for name in ("ledger", "keys"))
+    ledger, keys = (_lines(ledgers / name) for name in ("ledger", "keys"))
     stopped = {story.id for story in users.stories if story.asked_to_stop}
     events = [event for log in logs.values() for _, event in log]
     breaches = {
@@ -38,21 +40,24 @@ async def audit(users, agent, workspace):
         "readers that missed or repeated an event": [
             story.id for story in users.stories if story.id in logs and story.heard != logs[story.id]
         ],
+        "changes missed, or delivered out of order": _bad_deliveries(turns, await users.changes(), receiver.taken),
     }
     kinds = Counter(event.get("name") or event["type"] for event in events)
     work = {
         "turns": len(turns),
         "delegated": sum(bool(turn["parent_id"]) for turn in turns.values()),
-        "model calls": len(agent.asked),
+        "of tenants": sum(bool(turn["tenant"]) for turn in turns.values()),
+        **{f"model calls in {api}": count for api, count in Counter(each.api for each in agent.asked).items()},
+        "webhooks": len(receiver.taken),
         "ledger lines": len(ledger),
         "unknown outcomes": sum(event.get("metadata", {}).get("outcome") == "unknown" for event in events),
-        **{kind: kinds[kind] for kind in ("compacted", "steered", "paused", "approval_answered", "message_discarded")},
+        **{kind: kinds[kind] for kind in _COUNTED},
     }
     return breaches, work
 
 
 async def _messages(users, conversation_id):
-    conversation = (await users.insist("GET", f"/v1/conversations/{conversation_id}")).json()
+    conversation = (await users.insist("GET", f"/v1/conversations/{quote(conversation_id, safe='')}")).json()
     return [Message(**each) for each in conversation["messages"]]
 
 
@@ -64,7 +69,7 @@ def _is_lost(story, turns, saved, logs):
     was_saved = any(event.get("name") == "conversation_saved" for _, event in logs[story.id])
     if not was_saved:  # only a turn that was stopped before it ran may save nothing
         return not story.asked_to_stop or any(event["type"] != "CUSTOM" for _, event in logs[story.id][1:-1])
-    return [message.content for message in saved[story.conversation_id]].count(f"Do {story.id}.") != 1
+    return [message.content for message in saved[story.conversation_id]].count(story.task) != 1
 
 
 def _asked_again(agent, events):
@@ -93,6 +98,15 @@ def _bad_steering(stories, saved):
     said = " ".join(message.content for each in saved.values() for message in each if message.role == "user")
     steering = [each for story in stories for each in story.steering.items()]
     return [text for text, acknowledged in steering if not acknowledged <= said.count(text) <= 1]
+
+
+def _bad_deliveries(turns, feed, taken):
+    recorded, heard = defaultdict(list), defaultdict(list)
+    for found, changes in ((recorded, feed), (heard, {change["id"]: change for change in taken}.values())):
+        for change in changes:
+            found[change["turn"]["id"]].append((change["id"], change["type"]))
+    roots = [id for id, turn in turns.items() if not turn["parent_id"]]
+    return [id for id in roots if heard[id] != recorded[id] or [type for _, type in heard[id]].count("turn.ended") != 1]
 
 
 def _is_sound(log):

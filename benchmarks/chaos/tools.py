@@ -1,21 +1,30 @@
-"""Each call leaves a line in a file before it dawdles, so a repeat cannot hide."""
+"""Each call leaves a line in a ledger, outside any workspace, before it dawdles, so a repeat cannot hide."""
 
+import os
 import time
+from pathlib import Path
 
 import perdure
 
 
-def _write(context, name, line):
-    with (context.workspace / name).open("a") as file:
+def _write(name, line):
+    with Path(os.environ["LEDGERS"], name).open("a") as file:
         print(line, file=file)
     time.sleep(0.6)
 
 
 @perdure.tool
 def append(entry: str, context: perdure.ToolContext) -> str:
-    """Append to the ledger."""
-    _write(context, "ledger", entry)
+    """Append to the ledger, and leave a file in the workspace."""
+    (context.workspace / entry).write_text(entry + "\n")
+    _write("ledger", entry)
     return f"appended {entry}"
+
+
+@perdure.tool
+def append_and_wait(entry: str, context: perdure.ToolContext) -> str:
+    """Append to the ledger, and wait until a system says so."""
+    raise perdure.Wait(append(entry, context))
 
 
 @perdure.tool(approval="ask")
@@ -27,7 +36,7 @@ def append_if_approved(entry: str, context: perdure.ToolContext) -> str:
 @perdure.tool(idempotent=True)
 def put(entry: str, context: perdure.ToolContext) -> str:
     """Record an entry under its idempotency key."""
-    _write(context, "keys", f"{entry} {context.idempotency_key}")
+    _write("keys", f"{entry} {context.idempotency_key}")
     return "put"
 
 

@@ -1,10 +1,11 @@
-"""People who start turns over HTTP, follow them through every fault, and approve what they are asked."""
+"""People who start turns over HTTP, follow them through every fault, and answer what they are asked."""
 
 import asyncio
 import itertools
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field
+from urllib.parse import quote
 
 import httpx
 from httpx_sse import aconnect_sse
@@ -12,6 +13,12 @@ from httpx_sse import aconnect_sse
 from benchmarks.rig import HEADERS
 
 TURNS_A_CONVERSATION = 3
+APIS = ("chat", "responses", "messages")
+
+
+def turn_path(id, *rest):
+    """A tenant's ids, as the operator knows them, have a slash."""
+    return "/v1/turns/" + "/".join(quote(each, safe="") for each in (id, *rest))
 
 
 @dataclass
@@ -20,6 +27,7 @@ class Story:
 
     id: str
     conversation_id: str
+    task: str
     heard: list[tuple[int, dict]] = field(default_factory=list)
     asked_to_stop: bool = False
     steering: dict[str, bool] = field(default_factory=dict)
@@ -31,19 +39,31 @@ class Story:
 
 
 class Users:
-    def __init__(self, urls):
+    def __init__(self, urls, workspace):
+        self._workspace = workspace
         self.stories: list[Story] = []
         self.leaving = False
         self.http = httpx.AsyncClient(headers=HEADERS, timeout=30, trust_env=False)
         self._urls = itertools.cycle(urls)
 
     async def work(self, user):
+        """Users differ in their model's API, in having a tenant, and in working on a private copy."""
+        tenant = f"tenant-{user}" if user % 2 else None
+        prefix, headers = (f"{tenant}/", {"Perdure-Tenant": tenant}) if tenant else ("", {})
+        ways = {"model": APIS[user % 3]}
+        if not tenant:
+            (self._workspace / f"user-{user}").mkdir()
+            ways["workspace"] = f"user-{user}"
         for n in itertools.count():
             if self.leaving:
                 return
-            story = Story(f"turn-{user}-{n}", f"user-{user}-{n // TURNS_A_CONVERSATION}")
-            request = {"message": f"Do {story.id}.", "turn_id": story.id, "conversation_id": story.conversation_id}
-            (await self.insist("POST", "/v1/turns", json=request)).raise_for_status()
+            id, conversation_id = (
+                f"turn-{n}" if tenant else f"turn-{user}-{n}",
+                f"user-{user}-{n // TURNS_A_CONVERSATION}",
+            )
+            story = Story(prefix + id, prefix + conversation_id, f"Do turn-{user}-{n}.")
+            request = {"message": story.task, "turn_id": id, "conversation_id": conversation_id, **ways}
+            (await self.insist("POST", "/v1/turns", json=request, headers=headers)).raise_for_status()
             self.stories.append(story)
             while not story.is_over:
                 with suppress(httpx.HTTPError):
@@ -71,26 +91,42 @@ class Users:
         )
 
     async def events(self, turn_id, after=0):
-        url, headers = f"{next(self._urls)}/v1/turns/{turn_id}/events", {"Last-Event-ID": str(after)}
+        url, headers = next(self._urls) + turn_path(turn_id, "events"), {"Last-Event-ID": str(after)}
         async with aconnect_sse(self.http, "GET", url, headers=headers) as source:
             source.response.raise_for_status()
             async for event in source.aiter_sse():
                 if event.data:
                     yield int(event.id), json.loads(event.data)
 
+    async def changes(self):
+        """The feed, up to where it falls quiet."""
+        found = []
+        with suppress(httpx.ReadTimeout):
+            async with aconnect_sse(self.http, "GET", next(self._urls) + "/v1/changes", timeout=5) as source:
+                async for event in source.aiter_sse():
+                    found += [json.loads(event.data)] if event.data else []
+        return found
+
     async def attend(self):
-        """Resume and approve whatever waits for a person, including turns that late steering made."""
+        """Resume and answer whatever waits for a person, including turns that late steering made."""
         for turn in await self.everything("/v1/turns", status=["paused", "waiting"]):
             if turn["status"] == "paused":
-                await self.attempt("POST", f"/v1/turns/{turn['id']}/resume")
+                await self.attempt("POST", turn_path(turn["id"], "resume"))
             for approval in turn["approvals"]:
-                await self._approve(turn["id"], approval["id"])
+                await self._approve(turn["id"], approval)
+            for question in turn["questions"]:
+                await self._answer(turn["id"], question)
 
     async def _follow(self, story):
         async for id, event in self.events(story.id, story.heard[-1][0] if story.heard else 0):
             story.heard.append((id, event))
             if event.get("name") == "approval_requested":
-                await self._approve(story.id, event["value"]["id"])
+                await self._approve(story.id, event["value"])
+            elif event.get("name") == "question_asked":
+                await self._answer(story.id, event["value"])
 
-    async def _approve(self, turn_id, approval_id):
-        await self.attempt("POST", f"/v1/turns/{turn_id}/approvals/{approval_id}", json={"approved": True})
+    async def _approve(self, turn_id, approval):
+        await self.attempt("POST", turn_path(turn_id, "approvals", approval["id"]), json={"approved": True})
+
+    async def _answer(self, turn_id, question):
+        await self.attempt("POST", turn_path(turn_id, "answers", question["key"]), json={"value": question["prompt"]})

@@ -1,0 +1,30 @@
+"""A stand-in for the next release: this one, with one more migration and one more field in every payload."""
+
+import re
+import subprocess
+
+from tests.project import OFFLINE, PIP, ROOT
+
+PAYLOADS = ("types/payloads.py", "types/steps.py", "types/waits.py", "workflows/state.py")
+MIGRATION = """
+import sqlalchemy as sa
+from alembic import op
+
+revision, down_revision = "{next:04}", "{last:04}"
+
+
+def upgrade():
+    op.add_column("turns", sa.Column("from_the_next_release", sa.Text))
+"""
+
+
+def install_next(folder):
+    """The variables that make a `perdure` process run it."""
+    subprocess.run([*PIP, "install", *OFFLINE, "--target", folder, ROOT], check=True)
+    for path in (folder / "perdure" / name for name in PAYLOADS):
+        grown = re.sub(r"(?m)^class \w+\(BaseModel.*:$", r"\g<0>\n    from_the_next_release: int = 1", path.read_text())
+        path.write_text(grown)
+    versions = folder / "perdure/store/migrations/versions"
+    last = len(list(versions.glob("0*.py")))
+    (versions / f"{last + 1:04}_next.py").write_text(MIGRATION.format(last=last, next=last + 1))
+    return {"PYTHONPATH": str(folder)}
