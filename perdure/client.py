@@ -337,9 +337,14 @@ class Client:
         sent = await self._store.write(steering.send, turn_id, secrets.token_hex(8), text)
         return await self.turn(sent if isinstance(sent, str) else turn_id)
 
-    async def conversation(self, conversation_id: str, *, context: bool = False) -> Conversation:
-        """With everything that was said or, with `context`, what the model now sees of it."""
-        return await self._store.read(conversations.get, conversation_id, context=context)
+    async def conversation(
+        self, conversation_id: str, *, context: bool = False, limit: int | None = None, before: str | None = None
+    ) -> Conversation:
+        """With everything that was said or, with `context`, what the model now sees of it.
+
+        `limit` gives only the newest messages, and that page's `earlier` is the `before` of the next.
+        """
+        return await self._store.read(conversations.get, conversation_id, context=context, limit=limit, before=before)
 
     async def conversations(
         self, *, source: str | None = None, limit: int = 50, after: str | None = None

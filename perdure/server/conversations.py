@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 
 from perdure.server.parameters import Paging, Perdure, Strict
+from perdure.store.paging import MAX_LIMIT
 from perdure.types.conversations import Conversation, ConversationSummary
 from perdure.types.turns import Id, Page, Turn
 
@@ -29,9 +30,18 @@ async def list_conversations(client: Perdure, filters: Annotated[Filters, Query(
 
 
 @router.get("/{conversation_id}")
-async def get_conversation(client: Perdure, conversation_id: str, context: bool = False) -> Conversation:
-    """With everything that was said or, with `context`, what the model now sees of it."""
-    return await client.conversation(conversation_id, context=context)
+async def get_conversation(
+    client: Perdure,
+    conversation_id: str,
+    context: bool = False,
+    limit: Annotated[int | None, Query(ge=1, le=MAX_LIMIT)] = None,
+    before: str | None = None,
+) -> Conversation:
+    """With everything that was said or, with `context`, what the model now sees of it.
+
+    `limit` gives only the newest messages, and that page's `earlier` is the `before` of the next.
+    """
+    return await client.conversation(conversation_id, context=context, limit=limit, before=before or None)
 
 
 @router.get("/{conversation_id}/attachments/{hash}", response_class=Response, responses=_BYTES)

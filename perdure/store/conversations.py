@@ -83,10 +83,17 @@ def fork(tx: Transaction, id: str, into: str) -> Conversation:
     return get(tx, _fork(tx, row(tx, id), into).id)
 
 
-def get(tx: Transaction, id: str, *, context: bool = False) -> Conversation:
+def get(
+    tx: Transaction, id: str, *, context: bool = False, limit: int | None = None, before: str | None = None
+) -> Conversation:
     conversation = row(tx, id)
-    messages = (transcript.context if context else transcript.history)(tx, conversation.head)
-    return Conversation(**dict(_summary(conversation)), messages=messages)
+    head = conversation.head if before is None else transcript.checked_head(tx, conversation.tree, before)
+    if limit is None:
+        messages, earlier = (transcript.context if context else transcript.history)(tx, head), None
+    else:
+        paging.check(limit)
+        messages, earlier = transcript.page(tx, head, limit, context=context)
+    return Conversation(**dict(_summary(conversation)), messages=messages, earlier=earlier)
 
 
 def attachment(tx: Transaction, id: str, hash: str) -> bytes:

@@ -15,11 +15,15 @@ _Row = TypeVar("_Row", ConversationRow, TurnRow)
 MAX_LIMIT = 500
 
 
+def check(limit: int) -> None:
+    if not 1 <= limit <= MAX_LIMIT:
+        raise InvalidRequest(f"limit: must be from 1 to {MAX_LIMIT}.")
+
+
 def fetch(
     tx: Transaction, query: Select[_Row], number: InstrumentedAttribute[int], limit: int, after: str | None
 ) -> tuple[list[_Row], str | None]:
-    if not 1 <= limit <= MAX_LIMIT:
-        raise InvalidRequest(f"limit: must be from 1 to {MAX_LIMIT}.")
+    check(limit)
     if after is not None:
         if not re.fullmatch("[0-9]{1,18}", after):
             raise InvalidRequest("after: must be the `next` of an earlier page.")

@@ -1,24 +1,32 @@
 """The transcript: immutable messages, each named by the hash of its parent and its body. A head names a history."""
 
 import json
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
-from sqlalchemy import bindparam, delete, literal, select
+from sqlalchemy import Executable, bindparam, delete, literal, select
 
+from perdure.errors import InvalidRequest
 from perdure.store.schema import MessageRow, Row
 from perdure.store.transaction import Transaction
 from perdure.text import digest
 from perdure.types.messages import Message
 
 _messages = Row.metadata.tables["messages"]
-_newest = select(_messages, literal(0).label("depth")).where(_messages.c.hash == bindparam("head")).cte(recursive=True)
-_chain = _newest.union_all(
-    select(_messages, _newest.c.depth + 1).where(
-        _messages.c.hash == _newest.c.parent, _newest.c.hash != bindparam("since")
+
+
+def _chain(*more: str) -> Executable:
+    columns = _messages.c["hash", "parent", "replaces", "copies", *more]
+    newest = select(*columns, literal(0).label("depth")).where(columns.hash == bindparam("head")).cte(recursive=True)
+    chain = newest.union_all(
+        select(*columns, newest.c.depth + 1).where(columns.hash == newest.c.parent, newest.c.hash != bindparam("since"))
     )
-)
-_CHAIN = select(*_chain.c["hash", "replaces", "copies", "body"]).order_by(_chain.c.depth.desc())
+    return select(chain).order_by(chain.c.depth.desc())
+
+
+_CHAIN, _LINKS = _chain("body"), _chain()
 
 
 def append(
@@ -53,11 +61,28 @@ def extension(tx: Transaction, head: str | None, since: str | None) -> tuple[boo
 
 def history(tx: Transaction, head: str | None) -> list[Message]:
     """Everything that was said up to `head`: each summary gives way to what it stands for."""
-    parts = []
-    while rows := _walk(tx, head):
-        head = rows[0].replaces
-        parts.append(rows[1 + rows[0].copies :] if head else rows)
-    return [message for part in reversed(parts) for message in _parse(part)]
+    return _parse(list(_backwards(tx, head, _CHAIN))[::-1])
+
+
+def page(tx: Transaction, head: str | None, limit: int, *, context: bool) -> tuple[list[Message], str | None]:
+    """The last `limit` messages, and the head of those before. It grows to keep a tool's result with its call."""
+    hashes = (
+        row.hash for row in (reversed(_walk(tx, head, None, _LINKS)) if context else _backwards(tx, head, _LINKS))
+    )
+    wanted = list(islice(hashes, limit))
+    query = select(MessageRow.hash, MessageRow.body).where(MessageRow.hash.in_(wanted))
+    rows = {row.hash: row for row in tx.run(query)}
+    found = _parse([rows[hash] for hash in wanted])
+    while (earlier := next(hashes, None)) and found[-1].role == "tool":
+        found.append(message(tx, earlier))
+    return found[::-1], earlier
+
+
+def checked_head(tx: Transaction, tree: str, given: str) -> str:
+    found = tx.db.get(MessageRow, given) if re.fullmatch("[0-9a-f]{1,128}", given) else None
+    if found is None or found.tree != tree:
+        raise InvalidRequest("before: must be the `earlier` of a page of this conversation.")
+    return given
 
 
 def message(tx: Transaction, hash: str) -> Message:
@@ -75,8 +100,14 @@ def collect(tx: Transaction, tree: str, heads: Iterable[str | None]) -> None:
         tx.run(delete(MessageRow).where(MessageRow.hash == bindparam("id")), [{"id": hash} for hash in unreached])
 
 
-def _walk(tx: Transaction, head: str | None, since: str | None = None) -> Sequence[Any]:
-    return tx.run(_CHAIN, {"head": head, "since": since or ""}).all() if head else []
+def _backwards(tx: Transaction, head: str | None, chain: Executable) -> Iterator[Any]:
+    while rows := _walk(tx, head, None, chain):
+        head = rows[0].replaces
+        yield from reversed(rows[1 + rows[0].copies :] if head else rows)
+
+
+def _walk(tx: Transaction, head: str | None, since: str | None = None, chain: Executable = _CHAIN) -> Sequence[Any]:
+    return tx.run(chain, {"head": head, "since": since or ""}).all() if head else []
 
 
 def _parse(rows: Sequence[Any]) -> list[Message]:

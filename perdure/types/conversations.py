@@ -27,3 +27,5 @@ class ConversationSummary(BaseModel, frozen=True):
 class Conversation(ConversationSummary, frozen=True):
     messages: list[Message]
     """Everything that was said, less the system prompt. A compaction takes nothing away from it."""
+    earlier: str | None = None
+    """If a `limit` left older messages out, the `before` that gives them."""

@@ -110,3 +110,28 @@ async def test_lists_filter_and_page_newest_first(each_database, project):
         assert await ids(client.turns, reason="stopped") == await ids(client.turns, conversation_id="c3") == [["t3"]]
         with pytest.raises(InvalidRequest):
             await client.turns(after="not a cursor")
+
+
+async def test_a_conversation_is_paged_from_its_end_past_a_summary_with_each_result_beside_its_call(
+    each_database, client, model
+):
+    for number in range(4):
+        model.script(call("list_files"), say(f"Answer {number}. " * 200))
+        await finish(client, f"Question {number}.", conversation_id="c")
+        if number == 2:
+            model.script(say("A summary."))
+            assert (await settled(client, await client.compact("c"))).end_reason == "completed"
+
+    for context, limit in [(False, 1), (False, 2), (False, 5), (False, 16), (True, 2)]:
+        pages = [await client.conversation("c", context=context, limit=limit)]
+        while before := pages[0].earlier:
+            pages.insert(0, await client.conversation("c", context=context, limit=limit, before=before))
+        whole = await client.conversation("c", context=context)
+        assert [each for page in pages for each in page.messages] == whole.messages
+        assert all(page.messages[0].role != "tool" and len(page.messages) <= limit + 1 for page in pages)
+
+    model.script(say("Other."))
+    await finish(client, conversation_id="other")
+    for wrong in (pages[-1].earlier, "\0"):
+        with pytest.raises(InvalidRequest, match="before"):
+            await client.conversation("other", before=wrong)
