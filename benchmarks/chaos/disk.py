@@ -5,7 +5,7 @@ import subprocess
 import sys
 from contextlib import contextmanager, suppress
 
-SIZE = "2g"
+SIZE = "512m"
 
 
 def enter_namespace():

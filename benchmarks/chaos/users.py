@@ -13,7 +13,7 @@ from httpx_sse import aconnect_sse
 from benchmarks.rig import HEADERS
 
 TURNS_A_CONVERSATION = 3
-APIS = ("chat", "responses", "messages")
+APIS = ("chat_completions", "responses", "messages")
 
 
 def turn_path(id, *rest):

@@ -140,3 +140,18 @@ async def test_each_kind_of_wait_survives_a_kill_inside_a_child(client, project,
     await client.approve(turn.id, approval.id)
     project.worker()
     assert await results_of(client, await client.result(turn.id)) == ["Over."] * 3 and len(ledger()) == 1
+
+
+async def test_a_killed_workers_call_is_handed_on_without_waiting_for_a_timeout(each_database, client, project, model):
+    model.script(say("Lost words", hold=threading.Event()), say("Done."))
+    worker = project.worker()
+    turn = await client.start("Go.")
+    await first(client, turn, "TEXT_MESSAGE_CONTENT")
+    project.worker(**({"home": project.root / "elsewhere"} if each_database == "postgres" else {}))
+
+    worker.kill()
+
+    assert (await settled(client, turn)).answer == "Done."
+    history = await (await project.workflow(turn.id)).fetch_history()
+    failures = [event.activity_task_started_event_attributes.last_failure.message for event in history.events]
+    assert [each for each in failures if each] == ["The worker was lost."]
