@@ -6,6 +6,7 @@ import sys
 
 from benchmarks.race import judge
 from benchmarks.rig import report
+from benchmarks.sandbox import sandbox
 from benchmarks.scale import backlog, large_store
 from benchmarks.startup import startup
 from benchmarks.streams import streams
@@ -19,7 +20,9 @@ def race():
     return figures
 
 
-BENCHMARKS = {each.__name__: each for each in (race, streams, large_store, backlog, fairness, deletion, startup)}
+BENCHMARKS = {
+    each.__name__: each for each in (race, sandbox, streams, large_store, backlog, fairness, deletion, startup)
+}
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
     sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from: {', '.join(BENCHMARKS)}.")
 figures = []

@@ -91,7 +91,8 @@ class Faults:
         seconds = self._chance.uniform(1, 8)
         if self._rig.postgres:
             server = psutil.Process(self._rig.postgres.process.pid)
-            return await _freeze([server, *server.children()], seconds)
+            await _freeze([server, *server.children()], seconds)
+            return
         path = self._rig.project.settings().store_url.removeprefix("sqlite:///")
         with closing(sqlite3.connect(path, timeout=60, check_same_thread=False)) as db, suppress(sqlite3.Error):
             await asyncio.to_thread(db.execute, "BEGIN IMMEDIATE")

@@ -20,6 +20,7 @@ async def compete(run_turn):
             for id in waiting:
                 assert await run_turn(id, order["task"], order["steps"]) == "Done."
 
-        started = time.perf_counter()
+        started, cpu = time.perf_counter(), time.process_time()
         await asyncio.gather(*(lane() for _ in range(order["at_once"])))
-        print(json.dumps({"seconds": time.perf_counter() - started, "id": ids[0]}), file=times, flush=True)
+        spent = {"seconds": time.perf_counter() - started, "cpu": time.process_time() - cpu}
+        print(json.dumps({**spent, "id": ids[0]}), file=times, flush=True)

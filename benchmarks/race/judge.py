@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -22,25 +23,14 @@ def race():
     with rigged(context_tokens=10**7) as rig, ExitStack() as stack:
         rig.model.respond = scripts.respond
         runners = {name: stack.enter_context(_contestant(rig, *how)) for name, how in CONTESTANTS.items()}
-        time = _medians(runners, rounds=24, steps=20)
-        rate = {name: 192 / each for name, each in _medians(runners, rounds=6, steps=2, turns=192, at_once=32).items()}
+        time, cpu = _medians(runners, rounds=24, steps=20)
+        batch, _ = _medians(runners, rounds=6, steps=2, turns=192, at_once=32)
         history = {name: _history_bytes(rig, run(steps=101, size=4096)["id"]) for name, run in runners.items()}
-    slower, faster = _ratios(time), _ratios(rate)
+    rate = {name: 192 / each for name, each in batch.items()}
     figures = [
-        Figure(
-            "one turn of 20 steps",
-            f"{time['perdure'] * 1000:.0f} ms: {slower[0]:.2f} × the floor ({time['floor'] * 1000:.0f} ms), "
-            f"{slower[1]:.2f} × the peer ({time['peer'] * 1000:.0f} ms)",
-            "at most 1.35 ×, 0.7 ×",
-            slower[0] <= 1.35 and slower[1] <= 0.7,
-        ),
-        Figure(
-            "two-step turns a second, 32 at once",
-            f"{rate['perdure']:.1f}: {faster[0]:.2f} × the floor ({rate['floor']:.1f}), "
-            f"{faster[1]:.2f} × the peer ({rate['peer']:.1f})",
-            "at least 0.75 ×, 1.4 ×",
-            faster[0] >= 0.75 and faster[1] >= 1.4,
-        ),
+        _against("one turn of 20 steps, ms", {name: each * 1000 for name, each in time.items()}, most=1.2),
+        _against("two-step turns a second, 32 at once", rate, least=0.9),
+        _against("the worker's CPU for a step, ms", {name: each * 1000 / 20 for name, each in cpu.items()}, most=1.6),
         Figure(
             "history after 100 steps of 4 KB results",
             f"{history['perdure'] / 1e6:.2f} MB: 1/{history['peer'] / history['perdure']:.0f} of the peer's "
@@ -77,14 +67,20 @@ def _contestant(rig, python, module):
 
 
 def _medians(runners, rounds, **order):
-    """The first round only warms up. Each has another sequence, since a run leaves the server work to do later."""
+    """Of the time and of the CPU.
+
+    The first round only warms up. Each has another sequence, since a run leaves the server work to do later.
+    """
     sequences = itertools.islice(itertools.cycle(itertools.permutations(runners)), rounds + 1)
-    times = [{name: runners[name](**order)["seconds"] for name in sequence} for sequence in sequences]
-    return {name: median(each[name] for each in times[1:]) for name in runners}
+    spent = [{name: runners[name](**order) for name in sequence} for sequence in sequences]
+    return [{name: median(each[name][kind] for each in spent[1:]) for name in runners} for kind in ("seconds", "cpu")]
 
 
-def _ratios(values):
-    return values["perdure"] / values["floor"], values["perdure"] / values["peer"]
+def _against(work, values, least=0, most=math.inf):
+    ours, floor, peer = (values[name] for name in ("perdure", "floor", "peer"))
+    measured = f"{ours:.1f}: {ours / floor:.2f} × the floor ({floor:.1f}), {ours / peer:.2f} × the peer ({peer:.1f})"
+    target = f"at least {least} ×" if least else f"at most {most} ×"
+    return Figure(work, measured, f"{target} the floor", least <= ours / floor <= most)
 
 
 def _history_bytes(rig, id):

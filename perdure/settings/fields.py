@@ -1,24 +1,17 @@
-"""Settings: a flag beats the environment, which beats `.env`, which beats `perdure.toml`."""
+"""Every setting. A flag beats the environment, which beats `.env`, which beats `perdure.toml`."""
 
-import base64
-import binascii
-import difflib
-import io
 import json
 import os
 import re
-import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote, urlsplit
 
 import platformdirs
-from dotenv.parser import parse_stream
 from pydantic import (
     AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
@@ -29,82 +22,36 @@ from pydantic import (
 )
 
 from perdure.errors import SettingsError, explain
+from perdure.settings.sources import Entry, among, dotenv_entries, toml_entries, vendor_defaults
+from perdure.settings.values import (
+    Api,
+    Count,
+    Dollars,
+    Effort,
+    FromJson,
+    Header,
+    Headers,
+    Location,
+    Locations,
+    Names,
+    Rules,
+    Seconds,
+    Url,
+    check_url,
+    is_secret,
+    webhook_key,
+)
 from perdure.text import digest
 from perdure.types.agents import AgentName, AgentSpec
 from perdure.types.schemas import checked
 from perdure.types.tenants import TENANTS_FOLDER
 
 EMBEDDED = "embedded"
-OPENAI_URL = "https://api.openai.com/v1"
-ANTHROPIC_URL = "https://api.anthropic.com/v1"
 FILES = ("perdure.toml", ".env")
 SYSTEM_PROMPT = (
     "You are a capable assistant. Use the tools when a task needs them; paths are relative to the workspace. "
     "When the task is done, answer plainly."
 )
-_TEMPORAL_SIBLINGS = [
-    *("namespace", "api_key", "profile", "config_file", "tls", "tls_server_name", "tls_disable_host_verification"),
-    *(f"tls_{part}_{form}" for part in ("client_cert", "client_key", "server_ca_cert") for form in ("path", "data")),
-]
-
-
-def _split(value: object) -> object:
-    if isinstance(value, str) and value.startswith('["'):
-        return _parse_json(value)
-    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
-
-
-def _parse_json(value: object) -> object:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError as error:
-        raise ValueError(f'must be JSON, such as {{"name": "value"}}; look at its character {error.pos + 1}') from None
-
-
-def _url(value: str) -> str:
-    parts = urlsplit(value)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("must be a URL such as https://api.openai.com/v1")
-    return value.rstrip("/")
-
-
-def _header(value: str) -> str:
-    if not (value.isascii() and value.isprintable()):
-        raise ValueError("must be printable ASCII, since it is sent in a header; look for a curly quote or an accent")
-    return value.strip()
-
-
-def split_rule(rule: str) -> tuple[str, str | None]:
-    """The tool, which may be a glob, and the pattern for its command or path."""
-    if not (found := re.fullmatch(r"\s*([\w*.-]+)\s*(?:\(\s*(\S.*?)\s*\))?\s*", rule)):
-        raise ValueError(
-            f"{rule[:100]!r} is not a rule. Write one as shell(pytest *), edit_file(docs/*) or a tool's name"
-        )
-    if found[2] and found[1] not in ("shell", "read_file", "list_files", "search_files", "write_file", "edit_file"):
-        raise ValueError(f"in {rule[:100]!r}, only shell and the file tools take a pattern. Check the tool's name")
-    return found[1], None if found[2] == "*" else found[2]
-
-
-def _split_rules(value: object) -> object:
-    """A comma inside a rule's brackets is part of it."""
-    if isinstance(value, str) and not value.lstrip().startswith("["):
-        return [each for each in map(str.strip, re.split(r",(?![^()]*\))", value)) if each]
-    return _parse_json(value)
-
-
-def _rule(value: str) -> str:
-    split_rule(value)
-    return value
-
-
-def webhook_key(secret: str) -> bytes:
-    try:
-        key = base64.b64decode(secret.removeprefix("whsec_").rstrip("=") + "==")
-    except (binascii.Error, ValueError):
-        key = b""
-    if not (key and re.fullmatch("(whsec_)?[A-Za-z0-9+/]+=*", secret)):
-        raise ValueError("must be whsec_ and then base64. To make one: echo whsec_$(openssl rand -base64 32)")
-    return key
 
 
 def _default_home() -> Path:
@@ -112,17 +59,6 @@ def _default_home() -> Path:
     return platformdirs.user_state_path("perdure") / f"{project.name[:40]}-{digest(ascii(str(project)))[:10]}"
 
 
-Names = Annotated[list[str], BeforeValidator(_split)]
-Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
-Url = Annotated[str, AfterValidator(_url)]
-Header = Annotated[str, AfterValidator(_header)]
-Rules = Annotated[list[Annotated[str, AfterValidator(_rule)]], BeforeValidator(_split_rules)]
-Seconds = Annotated[float, Field(ge=0, le=10**9)]
-Count = Annotated[int, Field(ge=0, le=10**12)]
-Dollars = Annotated[float, Field(ge=0, le=10**9)]
-Api = Literal["chat_completions", "responses", "messages"]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-_JSON = BeforeValidator(_parse_json)
 _CONFIG = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, hide_input_in_errors=True)
 
 
@@ -152,9 +88,9 @@ class ModelSettings(BaseModel):
     """The endpoint's key. With a model and no URL: `ANTHROPIC_API_KEY` or `OPENAI_API_KEY`."""
     provider: str | None = None
     """Whose dialect to speak. The default comes from the URL's host, else `generic`."""
-    headers: Annotated[dict[Header, Header], _JSON] = Field(default={}, repr=False)
+    headers: Annotated[dict[Header, Header], FromJson] = Field(default={}, repr=False)
     """More headers for each model request."""
-    extra_body: Annotated[dict[str, JsonValue], _JSON] = {}
+    extra_body: Annotated[dict[str, JsonValue], FromJson] = {}
     """More fields for each model request, such as `temperature`."""
     reasoning_effort: Effort | None = None
     """`none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. The default is the provider's."""
@@ -162,7 +98,7 @@ class ModelSettings(BaseModel):
     """The limit on one reply. The default is the provider's, or one that suits the model."""
     context_tokens: Annotated[int, Field(ge=256)] | None = None
     """The model's window. The default is looked up, else 128000."""
-    prices: Annotated[Prices | None, _JSON] = None
+    prices: Annotated[Prices | None, FromJson] = None
     """`input`, `output`, `cache_read` and `cache_write`, in dollars for a million tokens. The default is looked up."""
     fallback: Names = []
     """Names from `models` to ask, in order, in an outage or when the quota is used up."""
@@ -175,7 +111,7 @@ class AgentSettings(AgentSpec, frozen=True):
 
     tools: Names = Field(default=[])
     delegates: Names = Field(default=[])
-    output_schema: Annotated[dict[str, JsonValue], _JSON, AfterValidator(checked)] | None = None
+    output_schema: Annotated[dict[str, JsonValue], FromJson, AfterValidator(checked)] | None = None
 
 
 class Settings(ModelSettings):
@@ -192,7 +128,7 @@ class Settings(ModelSettings):
     conversation_retention: Annotated[Seconds, Field(gt=0)] | None = None
     """How long a conversation may be idle before it is deleted. The default is for ever."""
 
-    models: Annotated[dict[str, ModelSettings], _JSON] = Field(default={}, repr=False)
+    models: Annotated[dict[str, ModelSettings], FromJson] = Field(default={}, repr=False)
     """More models by name, each with its own endpoint."""
     system_prompt: str = SYSTEM_PROMPT
     """The system prompt. The default is two sentences about using tools."""
@@ -207,25 +143,25 @@ class Settings(ModelSettings):
 
     tools: Names = []
     """Modules or `.py` files that define tools or agents."""
-    agents: Annotated[dict[AgentName, AgentSettings], _JSON] = {}
+    agents: Annotated[dict[AgentName, AgentSettings], FromJson] = {}
     """Agents by name."""
     builtin_tools: Names | None = None
     """The built-in tools to offer, or `all`. The default is all of them, or none if you have tools of your own."""
-    read_paths: Annotated[list[Location], BeforeValidator(_split)] = []
+    read_paths: Locations = []
     """Folders outside the workspace that the file tools may read, such as a virtual environment."""
-    mcp_servers: Annotated[dict[str, dict[str, JsonValue]], _JSON] = Field(default={}, repr=False)
+    mcp_servers: Annotated[dict[str, dict[str, JsonValue]], FromJson] = Field(default={}, repr=False)
     """MCP servers by name."""
     mcp_config: Location | None = None
     """A JSON file with an `mcpServers` object."""
     approval: Literal["ask", "auto", "sandbox"] = "ask"
     """Whether tools with side effects wait for an approval: `ask`, `auto` or `sandbox`."""
-    approvals: Annotated[dict[str, Literal["auto", "ask", "operator"]], _JSON] = {}
+    approvals: Annotated[dict[str, Literal["auto", "ask", "operator"]], FromJson] = {}
     """`auto`, `ask` or `operator` for single tools, by name."""
     allow: Rules = []
     """Rules for calls that need not ask, such as `shell(pytest *)`."""
     deny: Rules = []
     """Rules for calls that never run, such as `edit_file(vendor/*)`."""
-    writable_paths: Annotated[list[Location], BeforeValidator(_split)] = []
+    writable_paths: Locations = []
     """Folders outside the workspace that the file tools and a sandboxed command may write."""
     bwrap_binary: Location | None = None
     """The sandbox's `bwrap` program. The default is from PATH, the user's cache or conda-forge."""
@@ -285,7 +221,7 @@ class Settings(ModelSettings):
     """Make a draining worker wait for its shell commands. Set it wherever they would die with the worker."""
     token: Header | None = Field(default=None, repr=False)
     """The HTTP bearer token. The default is made on first start, in the home."""
-    other_tokens: Annotated[list[Header], BeforeValidator(_split)] = Field(default=[], repr=False)
+    other_tokens: Headers = Field(default=[], repr=False)
     """More tokens that are accepted as the main one, while it is being changed."""
     secret_variables: Names = Field(default=[], alias="secrets")
     """Names of more variables whose values are redacted."""
@@ -308,7 +244,9 @@ class Settings(ModelSettings):
     @classmethod
     def _is_a_url(cls, url: str | None) -> str | None:
         try:
-            return url if url is None or _url(url) else None  # with its last slash, since redirects are not followed
+            return (
+                url if url is None or check_url(url) else None
+            )  # with its last slash, since redirects are not followed
         except ValueError:
             raise ValueError("must be a URL such as https://example.com/hooks/perdure") from None
 
@@ -322,13 +260,13 @@ class Settings(ModelSettings):
     @classmethod
     def load(cls, **flags: Any) -> Self:
         """Read `perdure.toml`, `.env` and the environment, under `flags`. A flag that is None is not given."""
-        dotenv = list(_dotenv(Path(".env")))
-        environment = [_Entry(name, value.strip(), name) for name, value in os.environ.items() if value.strip()]
+        dotenv = list(dotenv_entries(Path(".env")))
+        environment = [Entry(name, value.strip(), name) for name, value in os.environ.items() if value.strip()]
         entries = [
-            *_toml(Path("perdure.toml")),
-            *_variables(dotenv, strict=True),
-            *_variables(environment, strict=False),
-            *(_Entry(name, value, name) for name, value in flags.items() if value is not None),
+            *toml_entries(Path("perdure.toml"), cls.names()),
+            *among(dotenv, cls.names(), strict=True),
+            *among(environment, cls.names(), strict=False),
+            *(Entry(name, value, name) for name, value in flags.items() if value is not None),
         ]
         latest = {entry.name: entry for entry in entries}
         values = {name: entry.value for name, entry in latest.items()}
@@ -338,7 +276,7 @@ class Settings(ModelSettings):
             values.setdefault("temporal_env", {})[name.upper()] = text
         variables = {entry.name: entry for entry in [*dotenv, *environment]}
         if values.get("model", EMBEDDED) != EMBEDDED:
-            latest = _vendor(str(values["model"]), values.get("base_url"), variables) | latest
+            latest = vendor_defaults(str(values["model"]), values.get("base_url"), variables) | latest
             values = {name: entry.value for name, entry in latest.items() if name in cls.names()} | values
         try:
             settings = cls.model_validate(values)
@@ -418,107 +356,26 @@ class Settings(ModelSettings):
             return None
 
 
-def is_secret(name: str) -> bool:
-    """Whether a header or variable of this name holds a credential."""
-    return bool(re.search("auth|cookie|key|password|secret|token", name, re.IGNORECASE)) and "PATH" not in name
-
-
-def read_text(path: Path) -> str:
-    """The text of a file that a person wrote."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise SettingsError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
-    except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-class _Entry(NamedTuple):
-    name: str
-    value: Any
-    origin: str
-
-
-def folder_entries() -> list[_Entry]:
+def folder_entries() -> list[Entry]:
     """What the current folder's files set, with the vendors' own variables in lower case."""
-    dotenv = list(_dotenv(Path(".env")))
+    names, dotenv = Settings.names(), list(dotenv_entries(Path(".env")))
     vendors = [
         each._replace(name=each.name.lower()) for each in dotenv if each.name.startswith(("OPENAI_", "ANTHROPIC_"))
     ]
-    return [*_toml(Path("perdure.toml")), *_variables(dotenv, strict=True), *vendors]
+    return [*toml_entries(Path("perdure.toml"), names), *among(dotenv, names, strict=True), *vendors]
 
 
-def vendor_url(model: str) -> str:
-    return ANTHROPIC_URL if model.startswith("claude") else OPENAI_URL
-
-
-def _vendor(model: str, url: object, variables: Mapping[str, _Entry]) -> dict[str, _Entry]:
-    """The defaults that a vendor's own variables give a model. Its key goes to no URL but its own."""
-    if url is not None:
-        name = {OPENAI_URL: "OPENAI_API_KEY", ANTHROPIC_URL: "ANTHROPIC_API_KEY"}.get(str(url).rstrip("/"), "")
-        return {"api_key": variables[name]} if name in variables else {}
-    # OPENAI_BASE_URL is a gateway, and those serve Claude too.
-    url = OPENAI_URL if "OPENAI_BASE_URL" in variables else vendor_url(model)
-    vendor = "ANTHROPIC" if url == ANTHROPIC_URL else "OPENAI"
-    found = {name: entry for name in ("base_url", "api_key") if (entry := variables.get(f"{vendor}_{name.upper()}"))}
-    if vendor == "ANTHROPIC" and (entry := found.get("base_url")):  # by custom, it has no /v1
-        found["base_url"] = entry._replace(value=entry.value.rstrip("/").removesuffix("/v1") + "/v1")
-        found["api"] = entry._replace(value="messages")
-    return {"base_url": _Entry("base_url", url, "base_url"), **found}
-
-
-def _completed(name: str, table: ModelSettings, variables: Mapping[str, _Entry]) -> ModelSettings:
+def _completed(name: str, table: ModelSettings, variables: Mapping[str, Entry]) -> ModelSettings:
     """A `[models.NAME]` with its vendor's defaults, and with the key that `${VARIABLE}` stands for."""
     given = {"model": name} | table.model_dump(exclude_unset=True)
     if wanted := re.fullmatch(r"\$\{(\w+)\}", table.api_key or ""):
         if wanted[1] not in variables:
             raise SettingsError(f"models.{name}.api_key: set the variable {wanted[1]}, in the environment or in .env.")
         given["api_key"] = variables[wanted[1]].value
-    defaults = {field: entry.value for field, entry in _vendor(given["model"], table.base_url, variables).items()}
+    defaults = {
+        field: entry.value for field, entry in vendor_defaults(given["model"], table.base_url, variables).items()
+    }
     try:
         return ModelSettings.model_validate(defaults | given)
     except ValidationError as error:
         raise SettingsError(f"models.{name}.{explain(error)}") from None
-
-
-def _toml(path: Path) -> Iterator[_Entry]:
-    text = read_text(path) if path.is_file() else ""
-    try:
-        table = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        problem = str(error).replace("end of document", f"the end of line {len(text.splitlines())}")
-        raise SettingsError(f'{path}: {problem}. Write each setting as name = "value".') from None
-    for name, value in table.items():
-        found = re.search(rf"^[ \t\[\"']*{re.escape(name)}\b", text, re.MULTILINE)
-        line = text.count("\n", 0, found.start() if found else 0) + 1
-        yield _known(_Entry(name, value, f"{path}, line {line}"))
-
-
-def _dotenv(path: Path) -> Iterator[_Entry]:
-    for binding in parse_stream(io.StringIO(read_text(path) if path.is_file() else "")):
-        # The parser counts from the blank lines before a binding.
-        text = binding.original.string
-        line = binding.original.line + text[: len(text) - len(text.lstrip())].count("\n")
-        if binding.error or (binding.key and binding.value is None):
-            raise SettingsError(f"{path}, line {line}: write each setting as NAME=value, and close its quotes.")
-        if binding.key and binding.value and binding.value.strip():
-            yield _Entry(binding.key.upper(), binding.value.strip(), f"{path}, line {line}")
-
-
-def _variables(variables: list[_Entry], *, strict: bool) -> Iterator[_Entry]:
-    """Only a file is strict: orchestrators put variables such as PERDURE_PORT into the environment."""
-    for variable in variables:
-        entry = variable._replace(name=variable.name.lower().removeprefix("perdure_"))
-        if variable.name.startswith("TEMPORAL_") and entry.name != "temporal_env":
-            yield entry
-        elif variable.name.startswith("PERDURE_") and (strict or entry.name in Settings.names()):
-            yield _known(entry)
-
-
-def _known(entry: _Entry) -> _Entry:
-    names = [*Settings.names(), *(f"temporal_{name}" for name in _TEMPORAL_SIBLINGS)]
-    if entry.name not in names:
-        nearest = difflib.get_close_matches(entry.name.lower().removeprefix("perdure_"), names, n=1, cutoff=0)[0]
-        raise SettingsError(f"{entry.origin}: there is no setting {entry.name!r}. Did you mean {nearest!r}?")
-    return entry

@@ -1,0 +1,22 @@
+"""Settings, and how they are read."""
+
+from perdure.settings.fields import EMBEDDED, FILES, SYSTEM_PROMPT, ModelSettings, Prices, Settings, folder_entries
+from perdure.settings.sources import read_text, vendor_url
+from perdure.settings.values import Api, Header, is_secret, split_rule, webhook_key
+
+__all__ = [
+    "EMBEDDED",
+    "FILES",
+    "SYSTEM_PROMPT",
+    "Api",
+    "Header",
+    "ModelSettings",
+    "Prices",
+    "Settings",
+    "folder_entries",
+    "is_secret",
+    "read_text",
+    "split_rule",
+    "vendor_url",
+    "webhook_key",
+]
