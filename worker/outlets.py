@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import httpx
 
+from perdure.proxies import proxy_for
 from perdure.settings import Settings, webhook_key
 from perdure.tools.launch import without_our_own
 from perdure.types.changes import Change
@@ -59,6 +60,7 @@ async def webhook(change: Change, settings: Settings) -> str | None:
         "webhook-timestamp": now,
         "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
     }
-    client = await asyncio.to_thread(httpx.AsyncClient, timeout=None)  # it reads every root certificate
+    roots = await asyncio.to_thread(httpx.create_ssl_context)  # it reads every root certificate
+    client = httpx.AsyncClient(timeout=None, verify=roots, proxy=proxy_for(settings.webhook_url), trust_env=False)
     async with client, client.stream("POST", settings.webhook_url, content=body, headers=headers) as reply:
         return None if reply.is_success else f"The receiver answered {reply.status_code}."

@@ -14,6 +14,7 @@ from perdure.provider.asks import Delta
 from perdure.provider.failures import ProviderError, from_response
 from perdure.provider.reader import Reader
 from perdure.provider.response import Bounded, Patience, readable, receive
+from perdure.proxies import proxy_for
 
 
 class Connection:
@@ -98,7 +99,8 @@ def _client(url: httpx.URL, given: Mapping[str, str]) -> httpx.AsyncClient:
         verify=_roots_of_trust() if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
         timeout=httpx.Timeout(None, connect=20),
         limits=httpx.Limits(keepalive_expiry=30),
-        trust_env=url.host not in ("127.0.0.1", "localhost", "::1"),  # a proxy cannot reach our loopback
+        proxy=proxy_for(str(url)),
+        trust_env=False,
     )
 
 

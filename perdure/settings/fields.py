@@ -152,7 +152,7 @@ class Settings(ModelSettings):
     mcp_servers: Annotated[dict[str, dict[str, JsonValue]], FromJson] = Field(default={}, repr=False)
     """MCP servers by name."""
     mcp_config: Location | None = None
-    """A JSON file with an `mcpServers` object."""
+    """A JSON file with an `mcpServers` or `servers` object."""
     approval: Literal["ask", "auto", "sandbox"] = "ask"
     """Whether tools with side effects wait for an approval: `ask`, `auto` or `sandbox`."""
     approvals: Annotated[dict[str, Literal["auto", "ask", "operator"]], FromJson] = {}

@@ -1,32 +1,27 @@
 """One MCP server: a connection that is kept and remade, and the tools that it offers."""
 
 import asyncio
-import json
 import logging
-import os
 import re
-import threading
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, TextIO
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
 
-import anyio
 import httpx2
-import jsonschema
 import mcp
-import referencing
 from mcp import types
-from mcp.client.streamable_http import streamable_http_client
+from mcp.client.subscriptions import ListenNotSupportedError
+from pydantic import ValidationError
 
-from perdure.attachments import Attachment, tool_result
 from perdure.settings import Settings
-from perdure.text import clean, cut, digest, headline, redact
-from perdure.tools.arguments import mend
-from perdure.tools.base import CHECK_FIRST, Tool, ToolContext, ToolError, TransientError, describe
+from perdure.text import clean, digest, headline, redact
+from perdure.tools.base import Tool, ToolContext, TransientError, describe
+from perdure.tools.mcp_schema import flattened
 from perdure.tools.mcp_settings import ServerSettings
-from perdure.types.messages import ToolResult, ToolSpec
+from perdure.tools.mcp_tool import McpTool, Unanswered
+from perdure.tools.mcp_transport import Transport, http_answers
+from perdure.types.messages import ToolSpec
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +30,9 @@ PATIENCE = 15
 HANDSHAKE_TIMEOUT = 120
 """Generous, since `npx` and `uvx` download the server on its first start."""
 LONGEST_PAUSE = 30
-LARGEST_EVENT = 64 * 1024 * 1024
+_NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
+_UNREADABLE = ("SSE stream failed", "Failed to parse", "Unexpected content type", "server answered a request with 202")
+"""How the errors begin that the SDK makes up for an answer that it cannot use. They have no type of their own."""
 
 
 class Server:
@@ -49,8 +46,8 @@ class Server:
         self._approvals = [each for each in settings.approvals if each.startswith(self.prefix)]
         self._client: mcp.Client | None = None
         self._task: asyncio.Task[None] | None = None
-        self._tried, self._up, self._lost, self._needed = (asyncio.Event() for _ in range(4))
-        self._last_words = ""
+        self._tried, self._up, self._lost, self._needed, self._changed = (asyncio.Event() for _ in range(5))
+        self._transport = Transport(name, config, self.secrets, self._drop)
         self._reported = ""
         """Said once for each outage, since a warning lands in the middle of a chat."""
 
@@ -68,7 +65,7 @@ class Server:
             await asyncio.wait([task])
 
     async def call(self, name: str, arguments: dict[str, Any], context: ToolContext) -> types.CallToolResult:
-        """Raises TransientError only if the server cannot have acted."""
+        """Raises TransientError only if the server cannot have acted, and Unanswered if it may have."""
 
         async def report(progress: float, total: float | None, message: str | None) -> None:
             text = message or (f"{progress:g} of {total:g}" if total else f"{progress:g}")
@@ -77,16 +74,19 @@ class Server:
         for _ in range(2):
             if not (client := await self._connected()):
                 break
-            try:
-                return await client.call_tool(name, arguments, progress_callback=report)
-            except mcp.SessionNotFoundError:
-                # The server was restarted, and turned the request away unread.
-                if client is self._client:
-                    self._drop()
-            except mcp.ConnectionClosedError as error:
-                if not isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
-                    raise
-                break
+            with http_answers() as answers:
+                try:
+                    return await client.call_tool(name, arguments, progress_callback=report)
+                except (mcp.MCPError, ValidationError) as error:
+                    # With an answer begun, it is the attempt to resume it that could not connect.
+                    if not answers and isinstance(error.__cause__, _NEVER_SENT):
+                        break
+                    if why := _why_unanswered(error, answers):
+                        raise Unanswered(f"The MCP server {self.name} {why}.") from None
+                    if not await _has_lost_session(client, error, answers):
+                        raise
+            if client is self._client:
+                self._drop()
         raise TransientError(f"The MCP server {self.name} is down, so the call was not made.")
 
     async def _connected(self) -> mcp.Client | None:
@@ -112,7 +112,7 @@ class Server:
                 problem = describe(error)
             finally:
                 self._drop()
-            problem = headline(redact(f"{problem}. {self._last_words}", self.secrets), 500)
+            problem = headline(redact(f"{problem}. {self._transport.last_words}", self.secrets), 500)
             if problem != self._reported:
                 logger.warning("The MCP server %s is down, and will be tried again: %s", self.name, problem)
             self._reported = problem
@@ -124,138 +124,100 @@ class Server:
     async def _hold_connection(self) -> None:
         self._lost.clear()
         self._needed.clear()
-        self._last_words = ""
-        transport = self._http(self.config.url) if self.config.url else self._stdio()
-        # A result that breaks its own output schema is still the result of a call that was made.
-        client = mcp.Client(transport, cache=None, validate_tool_results=False)
-        async with asyncio.timeout(HANDSHAKE_TIMEOUT) as handshake, client:
-            self.tools = {each.name: each for each in map(self._tool, await _list_tools(client))}
+        client = mcp.Client(
+            self._transport.streams(),
+            mode="legacy" if self.config.type == "sse" else "auto",
+            message_handler=self._notice,
+            cache=None,
+            # A result that breaks its own output schema is still the result of a call that was made.
+            validate_tool_results=False,
+        )
+        async with asyncio.timeout(HANDSHAKE_TIMEOUT) as handshake, client, asyncio.TaskGroup() as group:
+            await self._list(client)
             handshake.reschedule(None)
             for name in sorted(set(self._approvals) - set(self.tools)):
                 logger.warning("approvals: the MCP server %s has no tool %s.", self.name, name)
             self._client, self._reported = client, ""
             self._up.set()
             self._tried.set()
+            watchers = [group.create_task(each(client)) for each in (self._relist, self._subscribe)]
             await self._lost.wait()
+            for watcher in watchers:
+                watcher.cancel()
+
+    async def _notice(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._changed.set()
+
+    async def _subscribe(self, client: mcp.Client) -> None:
+        """From the protocol of 2026 on, a server tells of changes only those who ask."""
+        tools = client.server_capabilities.tools
+        while tools and tools.list_changed:
+            try:
+                async with client.listen(tools_list_changed=True) as changes:
+                    self._changed.set()  # nothing is replayed
+                    async for _ in changes:
+                        self._changed.set()
+            except ListenNotSupportedError:
+                return
+            except Exception as error:
+                logger.debug("%s: %s", self.name, redact(describe(error), self.secrets))
+            await asyncio.sleep(PATIENCE)
+
+    async def _relist(self, client: mcp.Client) -> None:
+        """A failure leaves the connection alone, since calls may be on their way."""
+        while await self._changed.wait():
+            self._changed.clear()
+            try:
+                await asyncio.wait_for(self._list(client), HANDSHAKE_TIMEOUT)
+            except Exception:
+                self._changed.set()
+                await asyncio.sleep(PATIENCE)
+
+    async def _list(self, client: mcp.Client) -> None:
+        listed, wanted = await _list_tools(client), self.config.tools
+        taken = [each for each in listed if any(fnmatchcase(each.name, pattern) for pattern in wanted)]
+        self.tools = {each.name: each for each in map(self._tool, taken)}
+        for pattern in wanted if not self._up.is_set() else ():
+            if pattern != "*" and not any(fnmatchcase(each.name, pattern) for each in listed):
+                logger.warning("tools: the MCP server %s has no tool %s.", self.name, pattern)
 
     def _tool(self, listed: types.Tool) -> Tool:
         hints = (self.config.trusted and listed.annotations) or types.ToolAnnotations()
         spec = ToolSpec(
             name=self.prefix + _fit(listed.name, 64 - len(self.prefix), "[A-Za-z0-9_-]+"),
             description=redact(clean(listed.description or ""), self.secrets),
-            parameters={"type": "object", "properties": {}, **listed.input_schema},
+            parameters=flattened(listed.input_schema),
         )
         return McpTool(
             spec=spec,
             read_only=bool(hints.read_only_hint),
             idempotent=bool(hints.idempotent_hint),
             timeout=self.config.timeout,
-            server=self,
-            remote_name=listed.name,
+            call=partial(self.call, listed.name),
+            schema=listed.input_schema,
+            secrets=self.secrets,
         )
 
-    @asynccontextmanager
-    async def _http(self, url: str) -> AsyncIterator[Any]:
-        timeout = httpx2.Timeout(PATIENCE, read=None)
-        async with (
-            httpx2.AsyncClient(headers=self.config.headers, timeout=timeout) as http,
-            streamable_http_client(
-                url, http_client=http, max_sse_event_size=LARGEST_EVENT, keep_open_on_network_error=True
-            ) as streams,
-        ):
-            yield streams
 
-    @asynccontextmanager
-    async def _stdio(self) -> AsyncIterator[Any]:
-        """The package gives the server a session of its own, and of our environment only PATH, HOME and the like."""
-        parameters = mcp.StdioServerParameters(**self.config.model_dump(include={"command", "args", "env", "cwd"}))
-        async with AsyncExitStack() as stack:
-            with self._logged() as stderr:
-                replies, requests = await stack.enter_async_context(mcp.stdio_client(parameters, errlog=stderr))
-            sender, relayed = anyio.create_memory_object_stream[Any]()
-
-            # The package tells of a death only by failing the next call, whose outcome would then look unknown.
-            async def relay() -> None:
-                with sender, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-                    async for reply in replies:
-                        await sender.send(reply)
-                    self._drop()
-
-            stack.callback(asyncio.create_task(relay()).cancel)
-            yield stack.enter_context(relayed), requests
-
-    @contextmanager
-    def _logged(self) -> Iterator[TextIO]:
-        """A stderr that goes to our log, redacted, instead of into the middle of a chat."""
-        reader, writer = os.pipe()
-
-        def log_lines() -> None:
-            with os.fdopen(reader, errors="replace") as lines:
-                while line := lines.readline(65536):
-                    self._last_words = redact(line.strip(), self.secrets) or self._last_words
-                    logger.debug("%s: %s", self.name, redact(line.rstrip(), self.secrets))
-
-        threading.Thread(target=log_lines, name="perdure-mcp-log", daemon=True).start()
-        with os.fdopen(writer, "w") as stderr:
-            yield stderr
+def _why_unanswered(error: Exception, answers: list[httpx2.Response]) -> str | None:
+    """None if the error is the server's own word on the call."""
+    if answers and answers[-1].is_server_error:
+        return f"or a gateway before it answered {answers[-1].status_code} in place of a result"
+    if isinstance(error, mcp.ConnectionClosedError):
+        return "went away in the middle of the call"
+    if not isinstance(error, mcp.MCPError) or error.message.startswith(_UNREADABLE):
+        return "gave an answer that cannot be read"
+    return None
 
 
-@dataclass(kw_only=True, eq=False)
-class McpTool(Tool):
-    server: Server
-    remote_name: str
-
-    def check(self, arguments: str) -> str | None:
-        return self._problem(self._mended(arguments))
-
-    def _mended(self, arguments: str) -> str:
-        return mend(arguments, self.spec.parameters) if self._problem(arguments) else arguments
-
-    def _problem(self, arguments: str) -> str | None:
-        try:
-            parsed = json.loads(arguments.strip() or "{}")
-            # What cannot be sent, such as a lone surrogate, would take the connection down with it.
-            json.dumps(parsed, ensure_ascii=False, allow_nan=False).encode()
-        except (ValueError, RecursionError) as error:
-            return f"Wrong arguments: invalid JSON: {error}."
-        if not isinstance(parsed, dict):
-            return "Wrong arguments: give a JSON object."
-        # A schema that is itself broken says nothing about the arguments. The server will judge them.
-        with suppress(Exception):
-            if problem := jsonschema.exceptions.best_match(self._validator.iter_errors(parsed)):
-                return f"Wrong arguments: {problem.json_path}: {cut(problem.message, 500)}."
-        return None
-
-    @cached_property
-    def _validator(self) -> jsonschema.protocols.Validator:
-        schema = self.spec.parameters
-        # Unknown arguments are wrong, unless the schema may be naming more of them in one of its parts.
-        if not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "if"}:
-            schema = {"additionalProperties": False, **schema}
-        # With a registry of its own, a validator does not fetch the URLs that a schema refers to.
-        return jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry())
-
-    async def _call(self, arguments: str, context: ToolContext) -> ToolResult:
-        arguments = self._mended(arguments)
-        try:
-            result = await self.server.call(self.remote_name, json.loads(arguments.strip() or "{}"), context)
-        except mcp.ConnectionClosedError:
-            died = f"The MCP server {self.server.name} went away in the middle of the call."
-            if self.repeatable:
-                raise TransientError(died) from None
-            return ToolResult(content=f"{died} {CHECK_FIRST}", outcome="unknown")
-        except TransientError:
-            raise
-        except Exception as error:
-            raise ToolError(redact(describe(error), self.server.secrets)) from None
-        parts = [_attachment(block) or _as_text(block) for block in result.content]
-        text = "\n".join(part for part in parts if isinstance(part, str))
-        if not text and result.structured_content is not None:
-            text = json.dumps(result.structured_content, ensure_ascii=False)
-        told = ToolResult(content=redact(clean(text), self.server.secrets))
-        if files := [part for part in parts if isinstance(part, Attachment)]:
-            told = await asyncio.to_thread(tool_result, told.content, files)
-        return told.model_copy(update={"outcome": "error" if result.is_error else "ok"})
+async def _has_lost_session(client: mcp.Client, error: Exception, answers: list[httpx2.Response]) -> bool:
+    """A restarted server turns a request away unread. Many say 400 for the spec's 404, and then to any request."""
+    if answers and answers[-1].status_code == 400 and "mcp-session-id" in answers[-1].request.headers:
+        with suppress(mcp.MCPError):
+            await client.list_tools()
+        return answers[-1].status_code == 400
+    return isinstance(error, mcp.SessionNotFoundError)
 
 
 async def _list_tools(client: mcp.Client) -> list[types.Tool]:
@@ -265,24 +227,6 @@ async def _list_tools(client: mcp.Client) -> list[types.Tool]:
         page = await client.list_tools(cursor=page.next_cursor)
         tools += page.tools
     return tools
-
-
-def _attachment(block: types.ContentBlock) -> Attachment | None:
-    match block:
-        case types.ImageContent(data=data) | types.EmbeddedResource(resource=types.BlobResourceContents(blob=data)):
-            with suppress(ValueError):
-                return Attachment.model_validate({"data": data})
-    return None
-
-
-def _as_text(block: types.ContentBlock) -> str:
-    match block:
-        case types.TextContent(text=text) | types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
-            return text
-        case types.ResourceLink():
-            return f"{block.name}: {block.uri}"
-        case _:
-            return f"[{block.type} content, which cannot be shown as text]"
 
 
 def _fit(name: str, length: int, pattern: str) -> str:

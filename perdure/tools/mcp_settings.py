@@ -1,5 +1,6 @@
-"""Which MCP servers there are: those in the settings, and those in the `mcpServers` JSON that other programs use."""
+"""Which MCP servers there are: those in the settings, and those in the JSON files that other programs use."""
 
+import io
 import json
 import re
 from collections.abc import Mapping
@@ -7,11 +8,16 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from dotenv import dotenv_values
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from perdure.errors import SettingsError, explain
 from perdure.settings import Header, Settings, is_secret, read_text
 from perdure.tools.base import DEFAULT_TIMEOUT
+
+_MOST_SECONDS = 3600
+"""In another program's file, a longer timeout is in milliseconds. Cline means seconds, and allows no more than this."""
+_STRING = r'("(?:\\.|[^"\\])*")'
 
 
 class ServerSettings(BaseModel):
@@ -24,6 +30,8 @@ class ServerSettings(BaseModel):
     url: str | None = Field(default=None, repr=False, validation_alias=AliasChoices("url", "serverUrl", "httpUrl"))
     headers: dict[Header, Header] = Field(default={}, repr=False)
     type: str | None = None
+    tools: list[str] = Field(default=["*"], validation_alias=AliasChoices("tools", "includeTools"))
+    """The tools to take, by the server's own names, in which `*` stands for any text."""
     disabled: bool = False
     trusted: bool = False
     """Whether to believe the server when it says that a tool is read-only or idempotent."""
@@ -35,8 +43,6 @@ class ServerSettings(BaseModel):
             raise ValueError("give either a command or a url")
         if self.url and not (re.match("https?://", self.url) and urlsplit(self.url).hostname):
             raise ValueError("url must be a URL such as https://example.com/mcp")
-        if self.type == "sse":
-            raise ValueError("the SSE transport is not supported; use the server's streamable HTTP URL, with no type")
         return self
 
     @property
@@ -59,12 +65,13 @@ def read_servers(settings: Settings) -> dict[str, ServerSettings]:
         origin = f"mcp_servers.{name}" if ours else f"{settings.mcp_config}, server {name!r}"
         if not isinstance(entry, dict):
             raise SettingsError(f"{origin}: must be an object with a command or a url.")
-        if entry.get("disabled") is True:
+        if entry.get("disabled") is True or (not ours and entry.get("enabled") is False):
             continue
+        entry = _expand(entry, origin, _variables(settings))
         try:
             # A key that we do not know is a slip in our own file, but another program's business in a shared one.
             servers[name] = ServerSettings.model_validate(
-                _expand(entry, origin, settings.environment), extra="forbid" if ours else "ignore"
+                entry if ours else _translated(entry, origin, settings.folder), extra="forbid" if ours else "ignore"
             )
         except ValidationError as error:
             raise SettingsError(f"{origin}: {explain(error)}.") from None
@@ -74,14 +81,38 @@ def read_servers(settings: Settings) -> dict[str, ServerSettings]:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
+    """Editors allow comments and a last comma. Lines keep their numbers."""
+    text = read_text(path)
+    for extra in (r"//[^\n]*|/\*.*?\*/", r",(?=\s*[]}])"):
+        text = re.sub(f"(?s){_STRING}|{extra}", lambda found: found[1] or "\n" * found[0].count("\n"), text)
     try:
-        document = json.loads(read_text(path))
+        document = json.loads(text)
     except json.JSONDecodeError as error:
         raise SettingsError(f"{path}, line {error.lineno}: this is not JSON: {error.msg}.") from None
-    servers = document.get("mcpServers") if isinstance(document, dict) else None
-    if not isinstance(servers, dict):
-        raise SettingsError(f'{path} must hold {{"mcpServers": {{"NAME": {{"command": …}}}}}}.')
-    return servers
+    match document:
+        case {"mcpServers": dict(servers)} | {"servers": dict(servers)} | {"mcp": {"servers": dict(servers)}}:
+            return servers
+    raise SettingsError(f'{path} must hold {{"mcpServers": {{"NAME": {{"command": …}}}}}}, or the same as "servers".')
+
+
+def _translated(entry: dict[str, Any], origin: str, folder: Path) -> dict[str, Any]:
+    """What another program's entry means, in our terms."""
+    if isinstance(timeout := entry.get("timeout"), int | float) and timeout > _MOST_SECONDS:
+        entry = entry | {"timeout": timeout / 1000}
+    if isinstance(name := entry.get("envFile"), str) and isinstance(env := entry.get("env", {}), dict):
+        try:
+            filed = dotenv_values(stream=io.StringIO(read_text(folder / name)), interpolate=False)
+        except SettingsError as error:
+            raise SettingsError(f"{origin}: envFile: {error}") from None
+        entry = entry | {"env": {key: value or "" for key, value in filed.items()} | env}
+    return entry
+
+
+def _variables(settings: Settings) -> dict[str, str]:
+    """Those of Cursor, VS Code and Claude Code, and the environment."""
+    folders = dict.fromkeys(("workspaceFolder", "workspaceRoot", "CLAUDE_PROJECT_DIR"), str(settings.workspace))
+    names = {"workspaceFolderBasename": settings.workspace.name, "userHome": str(Path.home())}
+    return {**folders, **names, "pathSeparator": "/", "/": "/", **settings.environment}
 
 
 def _expand(value: Any, origin: str, variables: Mapping[str, str]) -> Any:
@@ -89,6 +120,8 @@ def _expand(value: Any, origin: str, variables: Mapping[str, str]) -> Any:
 
     def variable(match: re.Match[str]) -> str:
         name, default = match.groups()
+        if ":" in name:
+            raise SettingsError(f"{origin} uses ${{{name}}}, which only an editor can fill in. Use ${{env:NAME}}.")
         if default is None and name not in variables:
             raise SettingsError(f"{origin} uses ${{{name}}}, which is not set. Export it, or write ${{{name}:-}}.")
         return variables.get(name) or default or ""
@@ -97,4 +130,5 @@ def _expand(value: Any, origin: str, variables: Mapping[str, str]) -> Any:
         return {key: _expand(each, origin, variables) for key, each in value.items()}
     if isinstance(value, list):
         return [_expand(each, origin, variables) for each in value]
-    return re.sub(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}", variable, value) if isinstance(value, str) else value
+    pattern = r"\$\{(?:env:)?(\w+|/|(?:input|config|command|workspaceFolder):[^-}][^}]*)(?::-([^}]*))?\}"
+    return re.sub(pattern, variable, value) if isinstance(value, str) else value

@@ -4,6 +4,7 @@ import asyncio
 import difflib
 import importlib
 import importlib.util
+import logging
 import sys
 import traceback
 from collections.abc import Collection, Iterable, Sequence
@@ -26,6 +27,11 @@ from perdure.types.agents import AgentSpec, Catalogue
 
 if TYPE_CHECKING:
     from perdure.tools.mcp_server import Server
+
+logger = logging.getLogger(__name__)
+
+MAX_TOOLS = 127
+"""Providers take 128, and one is kept for a typed answer."""
 
 _BUILT_IN: list[FunctionTool[..., Any]] = [
     read_file,
@@ -61,6 +67,7 @@ class Toolbox:
         named = {"ask_user", *(name for spec in self._specs.values() for name in spec.tools)}
         self._tools = {name: BUILT_IN[name] for name in named & BUILT_IN.keys()} | self._tools
         self._servers: list[Server] = []
+        self._left_out: list[str] = []
         if configs:
             from perdure.tools import mcp_server
 
@@ -81,13 +88,22 @@ class Toolbox:
     async def start(self) -> None:
         """Connect to the MCP servers. One that is down is logged, and tried again in the background."""
         await asyncio.gather(*(server.start() for server in self._servers))
+        self.names()
 
     async def aclose(self) -> None:
         await asyncio.gather(*(server.aclose() for server in self._servers))
 
     def names(self) -> list[str]:
-        """The tools of a turn that names neither an agent nor tools."""
-        return sorted({*self._defaults, *(name for server in self._servers for name in server.tools)})
+        """The tools of a turn that names neither an agent nor tools. Of too many, the largest server gives way."""
+        served = [name for tools in sorted((each.tools for each in self._servers), key=len) for name in sorted(tools)]
+        room = max(MAX_TOOLS - len(self._defaults), 0)
+        if served[room:] and served[room:] != self._left_out:
+            logger.warning(
+                "A model takes %d tools at most, so %d are left out, from %s on. List `tools` in that server's entry.",
+                *(MAX_TOOLS, len(served) - room, served[room]),
+            )
+        self._left_out = served[room:]
+        return sorted({*self._defaults, *served[:room]})
 
     def catalogue(self) -> Catalogue:
         sources = [self._tools, *(server.tools for server in self._servers)]

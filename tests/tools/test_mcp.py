@@ -132,8 +132,26 @@ def test_the_json_of_other_programs_is_read_as_it_is(workspace, monkeypatch):
         ({"command": "x", "args": "-v"}, "args"),
         ({"url": "localhost:80"}, "must be a URL"),
         ({"command": "${NOT_SET}"}, "NOT_SET}, which is not set"),
+        ({"command": "${input:api-key}"}, "only an editor can fill in. Use"),
     ],
 )
 def test_a_wrong_server_is_reported_at_start(workspace, server, message):
     with pytest.raises(SettingsError, match=f"mcp_servers.shop.*{message}"):
         Toolbox(Settings(mcp_servers={"shop": server}))
+
+
+def test_an_editors_file_is_read_with_its_comments_variables_and_milliseconds(workspace):
+    (workspace / "shop.env").write_text("SHOP_TOKEN=a-long-token\nMODE=test")
+    (workspace / "mcp.json").write_text("""{
+      "inputs": [],  // as VS Code has it
+      "servers": {
+        "files": {"command": "serve", "args": ["${workspaceFolder}${/}a,]", "${userHome}",], "timeout": 60000,
+                  "envFile": "${workspaceFolder}/shop.env", "env": {"MODE": "live"}},
+        /* "gone": {}, */
+        "old": {"type": "sse", "url": "http://127.0.0.1/sse", "timeout": 1800},
+      },
+    }""")
+    files, old = read_servers(Settings(mcp_config="mcp.json")).values()
+    assert (files.args, files.timeout) == ([f"{workspace}/a,]", str(Path.home())], 60)
+    assert (files.env, files.secrets) == ({"SHOP_TOKEN": "a-long-token", "MODE": "live"}, ["a-long-token"])
+    assert (old.url, old.timeout) == ("http://127.0.0.1/sse", 1800)

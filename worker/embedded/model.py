@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from perdure.errors import SettingsError, Unavailable
+from perdure.proxies import proxy_for
 from perdure.settings import EMBEDDED, Settings
 from perdure.text import digest, headline
 from perdure.worker.embedded.programs import announce, cache, find_program, is_filled, once
@@ -85,10 +86,26 @@ def _recipe(program: Path, folder: Path) -> Recipe:
     return Recipe(argv=[str(program), "serve"], env=env, ports=["{port}"])
 
 
+def _pass_over_unusable_proxies() -> None:
+    """The hub's own client cannot be made if any proxy variable is strange to it, even one that does not apply."""
+    import httpx2
+    import huggingface_hub as hub
+
+    def client() -> httpx2.Client:
+        proxy, roots = proxy_for(hub.constants.ENDPOINT), httpx2.create_ssl_context()
+        return httpx2.Client(follow_redirects=True, timeout=None, trust_env=False, proxy=proxy, verify=roots)
+
+    try:
+        hub.get_session()
+    except (ValueError, ImportError, httpx2.InvalidURL):
+        hub.set_client_factory(client)
+
+
 def _download(repository: str) -> list[Path]:
     import huggingface_hub as hub
     from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError, RepositoryNotFoundError
 
+    _pass_over_unusable_proxies()
     try:
         missing = [name for name in _FILES if not isinstance(hub.try_to_load_from_cache(repository, name), str)]
         if missing:
