@@ -11,6 +11,7 @@ from tests.project import ROOT
 from tests.scripted_model import say
 
 RUNS = 15
+FLOOR = "import aiohttp, httpx, pydantic.main, sqlalchemy.orm, temporalio.client, temporalio.worker"
 
 
 def startup():
@@ -19,8 +20,13 @@ def startup():
     with rigged(temporal_address=None, temporal_ui_url=None, tools=None) as rig:
         rig.model.respond = lambda request: say("Done.")
         run = _median(lambda: rig.project.run("run", "Go.").check_returncode())
-    imports = _median(lambda: subprocess.run([sys.executable, "-c", "from perdure import Client"], check=True))
-    return [Figure("a warm `perdure run`", f"{run:.2f} s; importing `Client` takes {imports:.2f} s", "1 s", run <= 1)]
+    client, floor = _importing("from perdure import Client"), _importing(FLOOR)
+    measured = f"{run:.2f} s; importing `Client` takes {client:.2f} s, and a worker's libraries alone {floor:.2f} s"
+    return [Figure("a warm `perdure run`", measured, "1 s", run <= 1)]
+
+
+def _importing(statement):
+    return _median(lambda: subprocess.run([sys.executable, "-c", statement], check=True))
 
 
 def _median(work):
