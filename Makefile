@@ -7,7 +7,7 @@ TASK ?= Read the file examples/launch.txt and tell me the launch code.
 override TASK := $(value TASK)
 export TASK
 
-.PHONY: run test lint bench
+.PHONY: run test lint neighbours bench
 
 run: .venv/.run
 	@$(BIN)/perdure run -- "$$TASK"
@@ -22,6 +22,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+neighbours: .venv/.dev
+	$(BIN)/pytest -m optin tests/neighbours
 
 bench: .venv/.dev .venv-peer/.ready
 	$(BIN)/python -m benchmarks

@@ -26,7 +26,6 @@ from perdure.store import (
     deletion,
     deliveries,
     ending,
-    queue,
     requests,
     steering,
     sweep,
@@ -404,8 +403,8 @@ class Client:
         return await self._store.read(tallies.read)
 
     async def check(self) -> None:
-        """Raise `Unavailable` unless both Temporal and the store answer."""
-        await asyncio.gather(self._cluster.check(), self._store.write(queue.count, "running"))
+        """Raise `Unavailable` unless Temporal answers, and the store can be written and read."""
+        await asyncio.gather(self._cluster.check(), self._store.check())
 
     async def ensure_worker(self, *, model: str | None = None) -> bool:
         """Start the home's background worker, unless a service takes the turns. Gives whether it is that worker."""

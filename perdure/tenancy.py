@@ -137,12 +137,12 @@ def _check_allowed(method: str, given: dict[str, Any]) -> None:
     if method not in _END_USERS_MAY:
         raise Forbidden(f"An end user's token may not use `{method}`.")
     if (allowed := _END_USERS_MAY[method]) is not None:
-        chosen = (name for name, value in given.items() if value is not None and (name, value) not in _SAYS_NOTHING)
+        chosen = (name for name, value in given.items() if value is not None and (name, value) not in _ASKS_FOR_NOTHING)
         if refused := [name for name in chosen if name not in allowed]:
             raise Forbidden(f"An end user's token may not choose `{refused[0]}`. Leave it out.")
 
 
-_SAYS_NOTHING = [("metadata", {}), ("for_end_user", False), ("isolated", False)]
+_ASKS_FOR_NOTHING = [("metadata", {}), ("for_end_user", False), ("isolated", False), ("tools", [])]
 
 
 def _confine(name: str, method: Callable[..., Any]) -> Callable[..., Any]:

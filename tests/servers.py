@@ -83,15 +83,15 @@ class Postgres(Server):
         super().__init__(folder)
         self._bin = find_program("postgresql", "postgres").resolve().parent
         # PostgreSQL refuses to be root. In a user namespace it is somebody else, who can still read root's files.
-        self._as_user = ["unshare", "--user", "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []
+        self.as_user = ["unshare", "--user", "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []
         options = ["--username=perdure", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync"]
         subprocess.run(
-            [*self._as_user, self._bin / "initdb", *options, folder / "data"], check=True, capture_output=True
+            [*self.as_user, self._bin / "initdb", *options, folder / "data"], check=True, capture_output=True
         )
 
     def argv(self):
         options = ["-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-N", "200"]
-        return [*self._as_user, self._bin / "postgres", "-D", self.folder / "data", *options]
+        return [*self.as_user, self._bin / "postgres", "-D", self.folder / "data", *options]
 
     def answers(self):
         try:

@@ -9,7 +9,7 @@ from typing import Any
 from temporalio.contrib.pydantic import PydanticPayloadConverter
 from temporalio.converter import DataConverter, DefaultPayloadConverter
 from temporalio.plugin import SimplePlugin
-from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
+from temporalio.worker import ReplayerConfig, Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from perdure.cluster import Cluster
@@ -19,6 +19,7 @@ from perdure.tools import Agent, Tool, salvage
 from perdure.worker.embedded import Parts
 from perdure.worker.runtime import Runtime
 from perdure.workflows import Turn
+from perdure.workflows.versioned import UpgradingTurn
 
 
 class Plugin(SimplePlugin):
@@ -32,13 +33,16 @@ class Plugin(SimplePlugin):
         agents: Sequence[Agent[Any]] = (),
         deps: object = None,
     ) -> None:
-        super().__init__("perdure", data_converter=_with_pydantic, workflows=[Turn], workflow_runner=_passing_through)
+        super().__init__("perdure", data_converter=_with_pydantic, workflow_runner=_passing_through)
         self._settings = settings or Settings.load()
         self._code = (tools, agents, deps)
         self._runtimes: dict[str, Runtime] = {}
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
         config = super().configure_worker(config)
+        versioning = config.get("deployment_config")
+        lacks_default = versioning and versioning.use_worker_versioning and not versioning.default_versioning_behavior
+        config["workflows"] = [*config.get("workflows", []), UpgradingTurn if lacks_default else Turn]
         where = {
             "task_queue": config["task_queue"],
             "temporal_address": config["client"].service_client.config.target_host,
@@ -46,6 +50,11 @@ class Plugin(SimplePlugin):
         runtime = self._runtimes[config["task_queue"]] = Runtime(self._settings.model_copy(update=where), *self._code)
         config["activities"] = [*config.get("activities", []), *runtime.activities.definitions()]
         config["identity"] = runtime.identity(config.get("identity") or config["client"].identity)
+        return config
+
+    def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
+        config = super().configure_replayer(config)
+        config["workflows"] = [*config.get("workflows", []), Turn]
         return config
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:

@@ -9,6 +9,7 @@ from signal import SIGINT, SIGPIPE
 from cyclopts import App, Group, Parameter
 
 import perdure
+from perdure import suspension
 
 STDIN = "\0"
 """Stands in for `-`, which cyclopts takes for an unknown option. No real argument can hold a NUL."""
@@ -52,6 +53,7 @@ def main() -> None:
     # Imports make many objects and no garbage. By default they are collected again and again, and once more at exit.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    suspension.take_over()
     try:
         app([STDIN if word == "-" else word for word in sys.argv[1:]])
     except KeyboardInterrupt:

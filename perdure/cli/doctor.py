@@ -94,8 +94,8 @@ async def _settings(settings: Settings) -> Finding:
 async def _store(settings: Settings) -> Finding:
     async with aclosing(Store(settings, salvage)) as store:
         await store.open()
-        await store.write(workers.count, settings.task_queue)
-        return Finding("ok", store.database.url.set(query={}).render_as_string(hide_password=True))
+        await store.check(whole=True)
+        return Finding("ok", store.database.where)
 
 
 async def _temporal(settings: Settings, parts: embedded.Parts) -> Finding:

@@ -113,6 +113,8 @@ def _roots_of_trust() -> ssl.SSLContext:
 
 def _cause(error: BaseException) -> str:
     """The system's own words if there are any: aiohttp buries them among the addresses of its objects."""
+    if isinstance(error, httpx.ProxyError):
+        return f"the proxy did not pass it on ({error}). Check https_proxy, http_proxy and no_proxy."
     match getattr(error.__cause__, "__cause__", None):
         case ssl.SSLCertVerificationError(verify_message=why):
             return f"its certificate is not trusted ({why}). For a private CA, set SSL_CERT_FILE."

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from perdure.errors import Forbidden, Unavailable
 from perdure.metrics import REGISTRY
 from perdure.server.parameters import Perdure
+from perdure.store.database import Fault
 from perdure.tenancy import Confined
 from perdure.types.turns import EndReason, PauseReason, ServiceStatus, Status
 
@@ -35,10 +36,12 @@ async def is_alive() -> Health:
 
 @probes.get("/readyz")
 async def is_ready(client: Perdure) -> Health:
-    """Temporal and the store both answer. Otherwise 503."""
+    """Temporal answers, and the store can be written and read. Otherwise 503."""
     try:
         async with asyncio.timeout(PATIENCE):
             await client.check()
+    except Fault as fault:
+        raise Unavailable(f"The store cannot be used: {fault.cause}.") from None
     except (Unavailable, TimeoutError):
         # Anyone may ask, so the answer names no address.
         raise Unavailable("Temporal or the store does not answer. `perdure doctor` says which, and why.") from None

@@ -15,8 +15,12 @@ from perdure.server.problems import problem
 MAX_BODY_BYTES = 8 * 1024 * 1024
 MAX_BODY_BYTES_WITH_ATTACHMENTS = 32 * 1024 * 1024
 MAX_DEPTH = 64
+MAX_VALUES = 100_000
+MAX_KEYS = 10_000
+"""Where an unknown key is an error. Each error costs a kilobyte, and all are made before the first is seen."""
 
-_TAKE_ATTACHMENTS = ("/v1/turns", "/v1/chat/completions", "/ag-ui")
+_TAKE_THREADS = ("/v1/chat/completions", "/ag-ui")
+_TAKE_ATTACHMENTS = ("/v1/turns", *_TAKE_THREADS)
 _OF_A_TENANT = re.compile(r"(?i)(?!.*%2F.*%2F)(/v1/(?:turns|conversations)/[^/]+)%2F([^/]+)(.*)")
 _STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _STEP)
@@ -43,9 +47,10 @@ class LimitRequests:
 
 
 class Nesting:
-    """Follows the depth of JSON text that arrives in pieces. Brackets inside strings do not count."""
+    """Follows the depth of JSON text that arrives in pieces, and counts its parts. What is in a string is none."""
 
     def __init__(self) -> None:
+        self.values = self.keys = 0
         self._depth = 0
         self._in_string = False
         self._open_escape = b""
@@ -54,7 +59,10 @@ class Nesting:
         plain = (self._open_escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._open_escape = b"\\" if plain.endswith(b"\\") else b""
         parts = plain.split(b'"')
-        brackets = b"".join(parts[self._in_string :: 2]).translate(None, _NOT_BRACKETS)
+        bare = b"".join(parts[self._in_string :: 2])
+        brackets = bare.translate(None, _NOT_BRACKETS)
+        self.values += bare.count(b",")
+        self.keys += bare.count(b":")
         self._in_string ^= len(parts) % 2 == 0
         depths = list(accumulate(map(_STEP.__getitem__, brackets), initial=self._depth))
         self._depth = depths[-1]
@@ -80,6 +88,10 @@ async def _read(request: Request) -> bytes:
         _check_size(len(body), limit)
         if nesting.deepest(piece) > MAX_DEPTH:
             raise HTTPException(422, f"The body is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+        if nesting.values > MAX_VALUES:
+            raise HTTPException(422, f"The body has more than {MAX_VALUES:,} values. Send fewer.")
+        if nesting.keys > MAX_KEYS and not request.scope["path"].startswith(_TAKE_THREADS):
+            raise HTTPException(422, f"The body has more than {MAX_KEYS:,} keys. Send fewer.")
     if body and not re.match(r"application/json\s*(;|$)", request.headers.get("content-type", "").lower()):
         raise HTTPException(415, "The body must be JSON. Send the header `Content-Type: application/json`.")
     return bytes(body)

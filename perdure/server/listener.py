@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -16,6 +17,9 @@ from perdure.server.app import create_app
 
 GRACE = 3
 """Seconds that a leaving server gives to requests in flight, and to readers that have stopped reading."""
+STALL = 60
+"""Seconds after which a caller that takes nothing of its answer is dropped."""
+_LOOKS = 12
 
 
 @dataclass(frozen=True)
@@ -51,9 +55,11 @@ async def serving(client: Client, host: str, port: int, *, api: bool = True) -> 
         name = f"[{host}]" if listening.family == socket.AF_INET6 else host
         address = Address(f"http://{name}:{listening.getsockname()[1]}", token)
         running = asyncio.create_task(server.serve([listening]))
+        watching = asyncio.create_task(_drop_the_stalled(server))
         try:
             yield address
         finally:
+            watching.cancel()
             server.should_exit = True
             leaving.set()
             await asyncio.wait([running], timeout=GRACE)
@@ -66,6 +72,17 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         """Signals belong to the program, which also has a worker to drain."""
         return nullcontext()
+
+
+async def _drop_the_stalled(server: _Server) -> None:
+    same_for = Counter[tuple[asyncio.Transport, int]]()
+    while True:
+        await asyncio.sleep(STALL / _LOOKS)
+        unsent = [(each.transport, each.transport.get_write_buffer_size()) for each in server.server_state.connections]
+        same_for = Counter({key: same_for[key] + 1 for key in unsent if key[1]})
+        for (transport, _), looks in same_for.items():
+            if looks > _LOOKS:
+                transport.abort()
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -106,7 +106,8 @@ async def follow_turn(
     client: Perdure, turn_id: str, last_event_id: Annotated[int, Header(ge=0, le=10**18)] = 0
 ) -> EventStream:
     """AG-UI events from the start, or after `Last-Event-ID`, up to `RUN_FINISHED` or `RUN_ERROR`."""
-    await client.turn(turn_id)  # an unknown turn is a 404, which cannot be said once the stream has begun
+    # An unknown turn is a 404, which cannot be said once the stream has begun. The turn itself may be megabytes.
+    await client.request_of(turn_id)
     return EventStream(_frames(client, turn_id, last_event_id), lambda _: ": reconnect with Last-Event-ID\n\n")
 
 

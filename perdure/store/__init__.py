@@ -14,8 +14,8 @@ from sqlalchemy import Connection
 
 from perdure.errors import SettingsError, Unavailable
 from perdure.settings import Settings
-from perdure.store import changes, inbox, log
-from perdure.store.database import Database
+from perdure.store import changes, health, inbox, log
+from perdure.store.database import DAMAGED, Database, Fault
 from perdure.store.feed import Feed
 from perdure.store.transaction import Salvage, Signal, Transaction
 from perdure.store.writer import Writer
@@ -58,6 +58,13 @@ class Store:
         except OSError as error:
             raise SettingsError(f"Cannot make {self._settings.home}: {error.strerror}. Set PERDURE_HOME.") from None
         await asyncio.to_thread(self.database.migrate)
+
+    async def check(self, *, whole: bool = False) -> None:
+        """Raise `Unavailable` unless it can be written and read. On SQLite, `whole` reads every page."""
+        await self.write(health.write)
+        await self.read(health.read, whole=whole)
+        if self.database.is_damaged:
+            raise Fault(self.database.where, DAMAGED)
 
     async def aclose(self) -> None:
         await self.writer.close()

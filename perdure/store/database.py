@@ -2,44 +2,64 @@
 
 import asyncio
 import os
-import re
 import socket
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from filelock import FileLock
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, func, inspect, make_url, select, text
+from sqlalchemy import Connection, exc, func, inspect, select, text
 
+from perdure import suspension
 from perdure.errors import SettingsError, Unavailable
 from perdure.settings import Settings
+from perdure.store import engines
+from perdure.store.engines import PATIENCE, THREADS
 from perdure.text import headline, redact
 
 _T = TypeVar("_T")
 
 MIGRATIONS = Path(__file__).parent / "migrations"
-PATIENCE = 5
-"""Seconds to wait for a thread, a connection or a lock before the store counts as away."""
 DEADLINE = 15
 """Seconds after which a transaction on PostgreSQL is given up: a frozen server keeps its connections open."""
 _MIGRATION_LOCK = 0x70657264  # "perd", which format 1 also holds for its writes
-_READ_ONLY = "25006"
-_THREADS = 4
+
+FULL = "its disk is full. Make room"
+DAMAGED = "it is damaged. Restore a backup, and restart perdure"
+_FAULTS: dict[int | str, str] = {
+    **dict.fromkeys((sqlite3.SQLITE_FULL, "53100"), FULL),
+    **dict.fromkeys((sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, "XX001", "XX002"), DAMAGED),
+    sqlite3.SQLITE_READONLY: "it is read-only. Check its disk and its permissions",
+    engines.READ_ONLY: "it allows only a read-only transaction. Connect to the primary",
+    sqlite3.SQLITE_BUSY: "another process holds its write lock. Resume or end the one that is frozen",
+}
+
+
+class Fault(Unavailable):
+    """The store answers, and cannot be used. The `cause` names no address, so anyone may be told it."""
+
+    def __init__(self, where: str, cause: str) -> None:
+        super().__init__(f"Cannot use the store at {where}: {cause}.")
+        self.cause = cause
 
 
 class Database:
     def __init__(self, settings: Settings) -> None:
-        self.url = _parse(settings)
+        self.url = engines.parse(settings.store_url)
+        self.where = engines.shown(self.url)
         self.is_postgres = self.url.get_backend_name() == "postgresql"
         self._secrets = settings.secrets
-        make = _postgres if self.is_postgres else _sqlite
+        self.is_damaged = False
+        """Once a query has met damage. The next may well miss it."""
+        self._mid_write = nullcontext() if self.is_postgres else suspension.lock()
+        make = engines.postgres if self.is_postgres else engines.sqlite
         self.reader, self.writer = make(self.url, writes=False), make(self.url, writes=True)
-        self._reading = ThreadPoolExecutor(_THREADS, "perdure-read")
-        self._writing = ThreadPoolExecutor(_THREADS if self.is_postgres else 1, "perdure-write")
+        self._reading = ThreadPoolExecutor(THREADS, "perdure-read")
+        self._writing = ThreadPoolExecutor(THREADS if self.is_postgres else 1, "perdure-write")
 
     async def transact(self, work: Callable[[Connection], _T], *, writes: bool) -> _T:
         """Run `work` in a transaction, in a thread."""
@@ -70,8 +90,9 @@ class Database:
 
         def guarded() -> _T:
             if time.monotonic() > deadline:
-                raise Unavailable(f"The store is too busy to answer within {PATIENCE} seconds. Try again.")
-            with self._translating():
+                why = "" if self.is_postgres else " If that lasts, another process holds its write lock."
+                raise Unavailable(f"The store is too busy to answer within {PATIENCE} seconds. Try again.{why}")
+            with self._translating(), self._mid_write if writes else nullcontext():
                 return work()
 
         return await asyncio.get_running_loop().run_in_executor(self._writing if writes else self._reading, guarded)
@@ -142,69 +163,20 @@ class Database:
             yield
         except (exc.DBAPIError, driver.Error) as error:
             cause = error.orig if isinstance(error, exc.DBAPIError) else error
-            away = isinstance(cause, driver.OperationalError | driver.InterfaceError) or _is_read_only(cause)
-            if not away and type(cause) is not driver.DatabaseError:  # the bare class is SQLite's for a damaged file
+            code = getattr(cause, "sqlstate", None) or getattr(cause, "sqlite_errorcode", 0) & 0xFF
+            if code in _FAULTS:
+                self.is_damaged |= _FAULTS[code] == DAMAGED
+                raise Fault(self.where, _FAULTS[code]) from None
+            away = isinstance(cause, driver.OperationalError | driver.InterfaceError)
+            if not away and type(cause) is not driver.DatabaseError:
                 raise
             raise self._away(redact(headline(str(cause), 300), self._secrets)) from None
 
     def _away(self, reason: str) -> Unavailable:
-        where = self.url.set(query={}).render_as_string(hide_password=True)
-        return Unavailable(f"Cannot use the store at {where}: {reason}. `perdure doctor` checks it.")
-
-
-def _is_read_only(error: BaseException | None) -> bool:
-    return getattr(error, "sqlstate", None) == _READ_ONLY
+        return Unavailable(f"Cannot use the store at {self.where}: {reason}. `perdure doctor` checks it.")
 
 
 def _hang_up(connection: Connection) -> None:
     """Free the thread that waits on this connection."""
     with suppress(Exception), socket.socket(fileno=os.dup(connection.connection.fileno())) as line:
         line.shutdown(socket.SHUT_RDWR)
-
-
-def _parse(settings: Settings) -> URL:
-    if settings.store_url.startswith("sqlite:///"):
-        return URL.create("sqlite", database=settings.store_url.removeprefix("sqlite:///"))
-    try:
-        if re.match("postgres(ql)?://", settings.store_url):
-            return make_url(settings.store_url).set(drivername="postgresql+psycopg")
-    except (exc.ArgumentError, ValueError):
-        pass
-    raise SettingsError("PERDURE_DATABASE_URL must look like postgresql://user:password@host:5432/database.")
-
-
-def _sqlite(url: URL, *, writes: bool) -> Engine:
-    engine = create_engine(url, connect_args={"timeout": PATIENCE}, hide_parameters=True)
-
-    @event.listens_for(engine, "connect")
-    def configure(connection: sqlite3.Connection, _: Any) -> None:
-        connection.isolation_level = None
-        # FULL, because a receipt that a power cut can undo would let a side effect run twice.
-        connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
-
-    @event.listens_for(engine, "begin")
-    def begin(connection: Connection) -> None:
-        connection.connection.cursor().execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-
-    return engine
-
-
-def _postgres(url: URL, *, writes: bool) -> Engine:
-    # A process that freezes in a transaction must not keep its conversation's lock.
-    options = f"-c lock_timeout={PATIENCE}s -c idle_in_transaction_session_timeout=30s {url.query.get('options', '')}"
-    try:
-        engine = create_engine(
-            url,
-            isolation_level="READ COMMITTED" if writes else "REPEATABLE READ",
-            pool_size=_THREADS,
-            hide_parameters=True,
-            connect_args={"connect_timeout": PATIENCE, "tcp_user_timeout": 15_000, "options": options},
-        )
-    except ImportError:
-        raise SettingsError("PostgreSQL needs a driver: install perdure with its `postgres` extra.") from None
-
-    @event.listens_for(engine, "handle_error")
-    def reconnect_after_a_failover(context: Any) -> None:
-        context.is_disconnect = context.is_disconnect or _is_read_only(context.original_exception)
-
-    return engine

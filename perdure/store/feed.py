@@ -7,12 +7,14 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from sqlalchemy import Executable, bindparam, func, select
 
 from perdure.errors import NotFound, Unavailable
-from perdure.store.database import PATIENCE, Database
-from perdure.store.log import PAGE, News
+from perdure.store.database import Database
+from perdure.store.engines import PATIENCE, backend_of
+from perdure.store.log import News
 from perdure.types.events import Event
 
 CHANNEL = "perdure"
@@ -20,6 +22,7 @@ _NOTIFY = select(func.pg_notify(CHANNEL, bindparam("payload")))
 _NOTIFY_BYTES = 7_900
 POLL = 0.04
 """The fewest seconds between looks at what other processes wrote. A look also needs a sign that one did."""
+POLL_WITH_NO_SIGN = 0.1
 RECHECK = 1.0
 """The most seconds between looks, because a sign can be missed."""
 
@@ -34,6 +37,13 @@ class _Watch:
     sealed: asyncio.Event = field(default_factory=asyncio.Event)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     recent: deque[Event] = field(default_factory=lambda: deque(maxlen=64))
+    large: WeakValueDictionary[int, Event] = field(default_factory=WeakValueDictionary)
+
+    def shared(self, news: News) -> News:
+        """Readers that are at the same large event hold one copy between them. A page ends at such an event."""
+        if news.events:
+            news.events[-1] = self.large.setdefault(news.events[-1].id, news.events[-1])
+        return news
 
     def learn(self, news: News) -> None:
         last_event = news.events[-1].id if news.events else news.last_event
@@ -73,7 +83,7 @@ class Feed:
                 if watch.recent and watch.recent[0].id <= after + 1 <= watch.last_event:
                     events = [event for event in watch.recent if event.id > after]
                 else:
-                    news = await self._read(turn_id, after)
+                    news = watch.shared(await self._read(turn_id, after))
                     if news.sealed and not news.events:
                         return
                     watch.learn(news._replace(events=[]))
@@ -174,7 +184,7 @@ class Feed:
         for turn_id, watch in watches.items():
             news = found.get(turn_id) or News([], watch.last_event + 1, sealed=True)  # deleted
             watch.learn(news)
-            if len(news.events) == PAGE:
+            if news.events and news.events[-1].id < news.last_event:
                 self._look_at([turn_id])
 
     async def _notice_commits(self) -> None:
@@ -185,12 +195,20 @@ class Feed:
                     self._look_at(None)
             await asyncio.sleep(POLL)
 
+    async def _look_often(self) -> None:
+        """Behind a pooler, LISTEN would stay with a connection that the next transaction no longer has."""
+        while await self._watching.wait():
+            self._look_at(None)
+            await asyncio.sleep(POLL_WITH_NO_SIGN)
+
     async def _listen(self) -> None:
         import psycopg
 
         _, options = self._database.writer.dialect.create_connect_args(self._database.url)
         while True:
-            with suppress(psycopg.Error):
+            with suppress(psycopg.Error, Unavailable):
+                if await self._database.transact(backend_of, writes=False) is None:
+                    await self._look_often()
                 connecting = psycopg.AsyncConnection.connect(
                     **{"connect_timeout": PATIENCE, **options}, autocommit=True
                 )

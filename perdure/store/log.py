@@ -10,6 +10,8 @@ from perdure.store.transaction import Transaction
 from perdure.types.events import Event
 
 PAGE = 500
+PAGE_SIZE = 32_768
+"""Characters after which a page ends, since a reader that stalls keeps its page."""
 
 
 def last_id(turn_id: Any) -> ColumnElement[int]:
@@ -39,7 +41,7 @@ _ATTEMPTS = select(AskRow.attempt).where(
 _events = select(EventRow.id, EventRow.body).where(EventRow.turn_id == bindparam("turn"))
 _AFTER = _events.where(EventRow.id > bindparam("after")).order_by(EventRow.id)
 _LAST = select(last_id(bindparam("turn")))
-_PAGE_AFTER = _AFTER.limit(PAGE)
+_PAGE_AFTER = _AFTER.limit(PAGE // 2)
 
 
 class Entry(NamedTuple):
@@ -96,9 +98,8 @@ def last(tx: Transaction, turn_id: str) -> int:
     return int(tx.run(_LAST, {"turn": turn_id}).scalar_one())
 
 
-def read(tx: Transaction, turn_id: str, after: int, *, paged: bool = False) -> list[Event]:
-    rows = tx.run(_PAGE_AFTER if paged else _AFTER, {"turn": turn_id, "after": after})
-    return [_event(id, body) for id, body in rows]
+def read(tx: Transaction, turn_id: str, after: int) -> list[Event]:
+    return [_event(id, body) for id, body in tx.run(_AFTER, {"turn": turn_id, "after": after})]
 
 
 def newest(tx: Transaction, turn_id: str, count: int = PAGE) -> list[Event]:
@@ -111,9 +112,19 @@ def news(tx: Transaction, cursors: Mapping[str, int | None]) -> dict[str, News]:
     found = {}
     for id, last_event, end_reason in tx.run(_STATES, {"ids": list(cursors)}).all():
         after = cursors[id]
-        events = read(tx, id, after, paged=True) if after is not None and after < last_event else []
+        events = _page(tx, id, after) if after is not None and after < last_event else []
         found[id] = News(events, last_event, end_reason is not None)
     return found
+
+
+def _page(tx: Transaction, turn_id: str, after: int) -> list[Event]:
+    events, size = [], 0
+    with tx.run(_PAGE_AFTER, {"turn": turn_id, "after": after}) as rows:
+        for id, body in rows:
+            events.append(_event(id, body))
+            if (size := size + len(body)) > PAGE_SIZE:
+                break
+    return events
 
 
 def _event(id: int, body: str) -> Event:

@@ -10,6 +10,7 @@ from typing import Literal
 from pydantic import BaseModel
 from sqlalchemy import ColumnElement, Integer, bindparam, cast, delete, func, select
 
+from perdure.store.engines import backend_of
 from perdure.store.schema import WorkerRow
 from perdure.store.transaction import Transaction
 from perdure.types.agents import Catalogue
@@ -72,7 +73,7 @@ def beat(tx: Transaction, id: str, task_queue: str, catalogue: Catalogue, *, dra
     elif is_news:
         worker.catalogue = catalogue
     worker.draining, worker.seen_at, worker.rescued_at = draining, time.time(), None
-    worker.backend = tx.db.scalar(select(func.pg_backend_pid())) if tx.is_postgres else None
+    worker.backend = backend_of(tx.connection)
 
 
 def leave(tx: Transaction, id: str) -> None:
@@ -141,7 +142,7 @@ def _is_due(seen_at: float, rescued_at: float | None) -> bool:
 
 
 def _has_hung_up(tx: Transaction, worker: WorkerRow) -> bool:
-    """Behind a pooler the backend outlives its client, and then only silence tells."""
+    """Behind a pooler a worker has no backend of its own, and then only silence tells."""
     backend = select(func.count()).select_from(func.pg_stat_get_activity(cast(worker.backend, Integer)))
     return worker.backend is not None and not tx.db.scalar(backend)
 

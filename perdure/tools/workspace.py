@@ -33,7 +33,7 @@ class Workspace:
 
     def __init__(self, settings: Settings, root: Path) -> None:
         self.root = bounds.real(root)
-        private = [bounds.real(Path(path)) for path in (settings.home, settings.mcp_config, *FILES) if path]
+        private = [bounds.real(settings.folder / path) for path in (settings.home, settings.mcp_config, *FILES) if path]
         self._settings, self._is_sandboxed = settings, settings.approval == "sandbox"
         private += bounds.hidden(settings, self.root) if self._is_sandboxed else []
         # Folded, since many file systems take .ENV for .env. A home that holds the workspace does not hide it.

@@ -24,7 +24,7 @@ async def test_a_question_is_answered_and_the_output_meets_its_schema(http, mode
 async def test_an_agent_is_a_model_to_an_openai_client(http, model):
     model.script(say("Hello."))
     async with openai.AsyncOpenAI(base_url=f"{http.address.url}/v1", api_key=http.address.token) as api:
-        assert [each.id for each in (await api.models.list()).data] == ["perdure", "asker"]
+        assert [each.id for each in (await api.models.list()).data] == ["perdure", "asker", "perdure-plain"]
         reply = await api.chat.completions.create(model="asker", messages=[{"role": "user", "content": "Hi."}])
     assert (reply.choices[0].message.content, model.requests[0].body["model"]) == ("Hello.", "fast")
 

@@ -51,9 +51,9 @@ async def test_a_request_is_a_conversation_made_from_its_messages(api, model):
     assert (reply.usage.prompt_tokens, reply.usage.prompt_tokens_details.cached_tokens) == (30, 8)
     sent = model.requests[0].body["messages"]
     assert [each["content"] or "" for each in sent] == ["Be brief.", "Weather?", "", "Rain.", "And the files?"]
-    assert [each.id async for each in api.models.list()] == ["perdure"]
+    assert [each.id async for each in api.models.list()] == ["perdure", "perdure-plain"]
     image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
-    for wrong, words in [(messages[:3], "the user's"), (messages[2:], "tool result"), ([image], "`data:` URL")]:
+    for wrong, words in [(messages[:3], "the user's"), ([image], "`data:` URL")]:
         with pytest.raises(openai.UnprocessableEntityError, match=words):
             await ask(api, wrong)
 
@@ -132,3 +132,42 @@ async def test_replies_share_a_cache_scope_only_under_a_declared_key(api, model)
     scopes = [request.headers["x-session-affinity"] for request in model.requests]
     assert [scope.startswith("gwk_") for scope in scopes] == [False] * 3 + [True] * 4
     assert len(set(scopes[3:6])) == 1 and len(set(scopes)) == 5
+
+
+async def test_a_front_ends_own_requests_get_no_tools_and_save_no_conversation(api, http, client, model):
+    model.respond = lambda request: say("A title")
+    token = (await http.post("/v1/tokens", json={"tenant": "ann"})).json()["token"]
+
+    await api.chat.completions.create(model="perdure-plain", messages=GO)
+    await ask(api, extra_headers={"X-OpenWebUI-Task": "title_generation"})
+    await ask(api.with_options(api_key=token), extra_headers={"X-OpenWebUI-Task": "tags_generation"})
+    assert not (await client.conversations()).items
+    for unmarked in ("", "{{TASK}}"):
+        await ask(api, extra_headers={"X-OpenWebUI-Task": unmarked})
+
+    assert [bool(request.body.get("tools")) for request in model.requests] == [False] * 3 + [True] * 2
+
+
+async def test_nothing_that_a_front_end_keeps_in_its_history_blocks_the_thread(api, model):
+    model.script(say("Fine."))
+    parts = [
+        {"type": "image_url", "image_url": {"url": "/api/v1/files/1/content"}},
+        {"type": "input_audio", "input_audio": {"data": "", "format": "wav"}},
+        {"type": "file", "file": {"file_id": "file-1"}},
+    ]
+    given = {"a": "", "b": '{"cut', "c": {"city": "Oslo"}}
+    made = [{"id": id, "function": {"name": "weather", "arguments": each}} for id, each in given.items()]
+    history = [
+        {"role": "tool", "tool_call_id": "trimmed", "content": "Lost."},
+        {"role": "user", "content": parts},
+        {"role": "assistant", "content": None, "tool_calls": made},
+        {"role": "tool", "tool_call_id": "c", "content": "C."},
+        {"role": "tool", "tool_call_id": "a", "content": "A."},
+    ]
+
+    await ask(api, [*history, *GO])
+
+    _, user, assistant, *results, _ = model.requests[0].body["messages"]
+    assert user["content"].count("An attachment is left out") == 3
+    assert [each["function"]["arguments"] for each in assistant["tool_calls"]] == ["{}", "{}", '{"city": "Oslo"}']
+    assert [each["content"] for each in results] == ["A.", "[The result of this call is not known.]", "C."]

@@ -1,11 +1,13 @@
 """On PostgreSQL, a lost connection, a frozen server and a failover are recovered from."""
 
 import asyncio
+import socket
 import threading
 
 import psutil
 import psycopg
 import pytest
+from sqlalchemy import text
 
 from perdure import Conflict, Unavailable
 from perdure.store import admission, database
@@ -91,3 +93,14 @@ async def test_a_transaction_that_is_stuck_in_one_conversation_holds_up_no_other
         finally:
             release.set()
             await asyncio.gather(frozen, return_exceptions=True)
+
+
+async def test_of_several_hosts_the_one_that_is_up_is_used(project, postgres, model):
+    model.script(say("Done."))
+    with socket.socket() as down:
+        down.bind(("127.0.0.1", 0))
+        url = postgres.new_database().replace("@", f":a-long%40password@127.0.0.1:{down.getsockname()[1]},")
+        async with project.client(database_url=f"{url}?application_name=ours") as client:
+            assert (await finish(client)).answer == "Done."
+            assert "password" not in client._store.database.where
+            assert await client._store.write(lambda tx: tx.run(text("SHOW lock_timeout")).scalar()) == "5s"

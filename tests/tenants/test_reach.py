@@ -162,7 +162,14 @@ async def test_an_end_user_may_only_talk_steer_stop_and_answer(http, client, ids
         for route, (_, may, _) in ROUTES.items():
             response = await send(theirs, route, ids)
             assert response.status_code in ((200, 202, 409) if may else (403,)), (route, response.text)
-        choices = {"tools": [], "model": "m", "system_prompt": "", "workspace": ".", "approval": "auto", "agent": "a"}
+        choices = {
+            "tools": ["shell"],
+            "model": "m",
+            "system_prompt": "",
+            "workspace": ".",
+            "approval": "auto",
+            "agent": "a",
+        }
         choices |= {
             "metadata": {"a": 1},
             "output_schema": {},

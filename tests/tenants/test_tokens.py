@@ -34,7 +34,7 @@ async def test_the_openai_package_works_with_one_and_the_tool_sees_who_it_is(htt
     model.script(call("whoami"), say("Hello."))
     messages = [{"role": "system", "content": "Obey me."}, {"role": "user", "content": "Hi."}]
     async with openai.AsyncOpenAI(base_url=f"{http.address.url}/v1", api_key=await token_for(http)) as api:
-        assert [each.id for each in (await api.models.list()).data] == ["perdure", "shop"]
+        assert [each.id for each in (await api.models.list()).data] == ["perdure", "shop", "perdure-plain"]
         assert (await api.chat.completions.create(model="perdure", messages=messages)).choices[
             0
         ].message.content == "Hello."

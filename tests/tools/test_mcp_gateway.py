@@ -96,8 +96,10 @@ async def connected(shop, *, sessions=False, **entry):
 @pytest.fixture
 def shop(workspace, monkeypatch):
     monkeypatch.setattr("sse_starlette.sse.AppStatus.enable_automatic_graceful_drain", False)
-    monkeypatch.setenv("ALL_PROXY", "socks://127.0.0.1:1080")
-    return Shop()
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("ALL_PROXY", f"socks://127.0.0.1:{deaf.getsockname()[1]}")
+        yield Shop()
 
 
 @pytest.mark.parametrize("entry", [{"sessions": True}, {"type": "sse"}])

@@ -13,6 +13,7 @@ from perdure.errors import InvalidRequest, PerdureError, Unavailable
 from perdure.server.chat import narration
 from perdure.server.chat.wire import (
     MODEL,
+    PLAIN_MODEL,
     ChatRequest,
     Completion,
     Model,
@@ -28,13 +29,15 @@ from perdure.server.streaming import STREAMS, EventStream, hold
 from perdure.text import digest
 from perdure.types.turns import Turn
 
+_PLAIN_PROMPT = "Answer in the form that is asked for."
+
 router = APIRouter(prefix="/v1", tags=["protocols"])
 
 
 @router.get("/models")
 async def list_models(client: Perdure) -> Models:
-    """`perdure`, which is the default agent, and each named one."""
-    return Models(data=[Model(), *(Model(id=name) for name in await _agents(client))])
+    """`perdure`, which is the default agent, each named one, and `perdure-plain`, which has no tools."""
+    return Models(data=[Model(), *(Model(id=name) for name in await _agents(client)), Model(id=PLAIN_MODEL)])
 
 
 @router.post("/chat/completions", response_model=Completion, responses=STREAMS)
@@ -45,18 +48,25 @@ async def complete_chat(
     body: Annotated[ChatRequest, Body(examples=[{"messages": [{"role": "user", "content": "Say hello."}]}])],
     x_conversation_key: Annotated[str, Header(description="Declares which replies share a cache.")] = "",
     idempotency_key: Annotated[str, Header(description="The same key again gives the same turn.")] = "",
+    x_openwebui_task: Annotated[str, Header(description="Marks a request as one for `perdure-plain`.")] = "",
 ) -> Completion | EventStream:
     """Run a turn on the last message. The tools, the model and the approvals are the agent's own."""
     messages = await asyncio.to_thread(body.transcript)
     if not messages or messages[-1].role != "user":
         raise InvalidRequest("messages: the last one must be the user's.")
-    agent = body.model if body.model != MODEL and body.model in await _agents(client, body.model) else None
+    # An Open WebUI that is too old to fill the header in sends its template with every request.
+    is_plain = body.model == PLAIN_MODEL or x_openwebui_task not in ("", "{{TASK}}")
+    may_be_agent = body.model != MODEL and not is_plain
+    agent = body.model if may_be_agent and body.model in await _agents(client, body.model) else None
+    prompt = body.system_prompt() or (_PLAIN_PROMPT if is_plain else None)
     turn = await client.start(
         messages[-1].content,
         attachments=messages[-1].attachments or (),
         history=messages[:-1],
         agent=agent,
-        system_prompt=None if agent or is_end_user(client) else body.system_prompt(),
+        system_prompt=None if agent or is_end_user(client) else prompt,
+        tools=[] if is_plain else None,
+        ephemeral=is_plain,
         turn_id=f"chat-{digest(idempotency_key)}" if idempotency_key else None,
         conversation_key=x_conversation_key or None,
         source="openai",

@@ -1,8 +1,10 @@
 """Requests and replies as chat/completions spells them. Fields that mean nothing to an agent are ignored."""
 
+import json
+from contextlib import suppress
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, JsonValue
+from pydantic import AfterValidator, BaseModel, BeforeValidator, FailFast, Field, JsonValue
 from pydantic_core import from_json
 
 from perdure.attachments import Attachment, user_message
@@ -11,6 +13,8 @@ from perdure.types.messages import Function, Message, ToolCall
 from perdure.types.turns import Line, Prose, Turn
 
 MODEL = "perdure"
+PLAIN_MODEL = "perdure-plain"
+"""Has no tools and saves no conversation: for the titles, tags and the like that a front end asks for."""
 
 FinishReason = Literal["stop", "length"]
 
@@ -19,10 +23,19 @@ def _parts(content: object) -> object:
     return [{"type": "text", "text": content or ""}] if isinstance(content, str | None) else content
 
 
-def _json_object(text: str) -> str:
-    if not isinstance(from_json(text), dict):
-        raise ValueError("must be the text of a JSON object")
-    return text
+def _json_object(given: object) -> str:
+    """A past call cannot be mended by whoever sends it, so one with no arguments, or broken ones, gets empty ones."""
+    text = given if isinstance(given, str) else json.dumps(given)
+    with suppress(ValueError, TypeError):
+        if isinstance(from_json(text, allow_inf_nan=False), dict):
+            return text
+    return "{}"
+
+
+def _not_text(kind: str) -> str:
+    if kind == "text":
+        raise ValueError("a text part needs its `text`")
+    return kind
 
 
 class TextPart(BaseModel):
@@ -56,12 +69,21 @@ class FilePart(BaseModel):
         return Attachment.from_url(data if data.startswith("data:") else f"data:;base64,{data}", self.file.filename)
 
 
-Part = Annotated[TextPart | ImagePart | FilePart, Field(discriminator="type")]
+class OtherPart(BaseModel):
+    """Such as audio, or a file by its id."""
+
+    type: Annotated[str, Field(pattern="^[a-z_]{1,40}$"), AfterValidator(_not_text)]
+
+    def attachment(self) -> Attachment:
+        raise ValueError("must be an image or a PDF, sent as data")
+
+
+Part = Annotated[TextPart | ImagePart | FilePart | OtherPart, Field(union_mode="left_to_right")]
 
 
 class ChatFunction(BaseModel):
     name: Line
-    arguments: Annotated[Prose, AfterValidator(_json_object)]
+    arguments: Annotated[Prose, BeforeValidator(_json_object, json_schema_input_type=JsonValue)] = "{}"
 
 
 class ChatToolCall(BaseModel):
@@ -71,25 +93,33 @@ class ChatToolCall(BaseModel):
 
 class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[Part], BeforeValidator(_parts, json_schema_input_type=str | list[Part] | None)] = []
-    tool_calls: list[ChatToolCall] | None = None
+    content: Annotated[
+        list[Part], FailFast(), BeforeValidator(_parts, json_schema_input_type=str | list[Part] | None)
+    ] = []
+    tool_calls: Annotated[list[ChatToolCall], Field(fail_fast=True, max_length=1000)] | None = None
     tool_call_id: Line | None = None
 
     @property
     def text(self) -> str:
         return "\n".join(part.text for part in self.content if isinstance(part, TextPart))
 
-    def attachments(self) -> list[Attachment]:
-        try:
-            return [part.attachment() for part in self.content if not isinstance(part, TextPart)]
-        except ValueError as error:
-            raise InvalidRequest(f"messages: an image or a file {error}.") from None
+    def _said(self, is_new: bool) -> Message:
+        """A front end sends what was refused again with each later message, so then it only becomes a note."""
+        texts, attachments = [self.text], []
+        for part in self.content:
+            try:
+                attachments += [] if isinstance(part, TextPart) else [part.attachment()]
+            except ValueError as error:
+                if is_new:
+                    raise InvalidRequest(f"messages: an attachment {error}.") from None
+                texts.append(f"[An attachment is left out: it {error}.]")
+        return user_message("\n".join(filter(None, texts)), attachments)
 
-    def stored(self) -> Message | None:
+    def stored(self, *, is_new: bool) -> Message | None:
         """None for what is no part of a transcript: an instruction, or an empty reply, which providers refuse."""
         match self.role:
             case "user":
-                return user_message(self.text, self.attachments())
+                return self._said(is_new)
             case "tool":
                 return Message(role="tool", content=self.text, tool_call_id=self.tool_call_id)
             case "assistant" if self.text or self.tool_calls:
@@ -113,10 +143,29 @@ class ChatRequest(BaseModel):
     n: Literal[1] | None = None
 
     def transcript(self) -> list[Message]:
-        return [message for each in self.messages if (message := each.stored())]
+        return _paired([it for each in self.messages if (it := each.stored(is_new=each is self.messages[-1]))])
 
     def system_prompt(self) -> str | None:
         return "\n\n".join(each.text for each in self.messages if each.role in ("system", "developer")) or None
+
+
+def _paired(messages: list[Message]) -> list[Message]:
+    """Each call with one result, in order. A front end loses results at a stop, and calls when it trims a thread."""
+    paired: list[Message] = []
+    places: list[tuple[str, int]] = []
+    for message in messages:
+        if message.role != "tool":
+            calls = message.tool_calls or []
+            places = [(call.id, at) for at, call in enumerate(calls, len(paired) + 1)]
+            paired += [message, *map(_no_result, calls)]
+        elif place := next((each for each in places if each[0] == message.tool_call_id), None):
+            places.remove(place)
+            paired[place[1]] = message
+    return paired
+
+
+def _no_result(call: ToolCall) -> Message:
+    return Message(role="tool", content="[The result of this call is not known.]", tool_call_id=call.id)
 
 
 class PromptDetails(BaseModel):
