@@ -26,6 +26,7 @@ from perdure.store import (
     deletion,
     deliveries,
     ending,
+    history,
     queue,
     requests,
     steering,
@@ -38,11 +39,12 @@ from perdure.store import (
 )
 from perdure.store.admission import Planner, Route
 from perdure.store.transaction import Transaction
+from perdure.text import digest
 from perdure.tools import Tool
 from perdure.tools.agent import Agent, Output
 from perdure.types.agents import Offers
 from perdure.types.changes import Change, start_of
-from perdure.types.conversations import Conversation, ConversationSummary
+from perdure.types.conversations import Conversation, ConversationFilter, ConversationSummary
 from perdure.types.events import NEEDS_SOMEONE, Event
 from perdure.types.messages import AttachmentRef, Message, ToolSpec, unpaired
 from perdure.types.payloads import ApproveSignal, Ending, Resume
@@ -54,6 +56,7 @@ from perdure.types.turns import (
     Command,
     EndReason,
     Id,
+    Overwrite,
     Page,
     PauseReason,
     ServiceStatus,
@@ -232,12 +235,14 @@ class Client:
         conversation_id: str | None = None,
         workspace: str | None = None,
         metadata: Mapping[str, JsonValue] | None = None,
+        retryable: bool = False,
         limit: int = 50,
         after: str | None = None,
     ) -> Page[Turn]:
         """Turns, newest first, that match every filter. `reason` is an end reason or a pause reason.
 
-        `workspace` is the absolute path at which their conversations work.
+        `workspace` is the absolute path at which their conversations work. `retryable` leaves only the failed turns
+        that a retry can still carry on.
         """
         statuses = [status] if isinstance(status, str) else list(status)
         with _checking():
@@ -247,6 +252,7 @@ class Client:
                 conversation_id=conversation_id,
                 workspace=workspace,
                 metadata=dict(metadata or {}),
+                retryable=retryable,
             )
         page = await self._store.read(turns.page, wanted, limit, after)
         return Page(items=self._linked(*page.items), next=page.next)
@@ -329,12 +335,23 @@ class Client:
         await self._store.write(answers.answer, turn_id, given.key, given.value)
         return await self.turn(turn_id)
 
-    async def send(self, turn_id: str, message: str) -> Turn:
-        """Steer a turn. Gives the turn that has the message: a new one, if it came too late for this one."""
+    async def overwrite(self, turn_id: str, approval_id: str) -> Overwrite:
+        """What a `write_file` that waits for this approval would change, by the file as this machine has it."""
+        from perdure.tools.overwriting import overwrite
+
+        plan, path, content = await self._store.read(answers.asked_write, turn_id, approval_id)
+        return await asyncio.to_thread(overwrite, self.settings, Path(plan.workspace), path, content)
+
+    async def send(self, turn_id: str, message: str, *, message_id: str | None = None) -> Turn:
+        """Steer a turn. Gives the turn that has the message: a new one, if it came too late for this one.
+
+        A message with the `message_id` of an earlier one to this turn is not delivered again.
+        """
         with _checking():
             text = TurnRequest(message=message).message
+        key = digest(_id("message_id", message_id) or secrets.token_hex(8))[:16]
         await self._cluster.check()
-        sent = await self._store.write(steering.send, turn_id, secrets.token_hex(8), text)
+        sent = await self._store.write(steering.send, turn_id, key, text)
         return await self.turn(sent if isinstance(sent, str) else turn_id)
 
     async def conversation(
@@ -344,12 +361,26 @@ class Client:
 
         `limit` gives only the newest messages, and that page's `earlier` is the `before` of the next.
         """
-        return await self._store.read(conversations.get, conversation_id, context=context, limit=limit, before=before)
+        if limit is None:
+            return await self._store.read(conversations.get, conversation_id, context=context, before=before)
+        page = await self._store.read(history.page, conversation_id, limit, context=context, before=before)
+        linked = zip(page.ended, self._linked(*(each.turn for each in page.ended)), strict=True)
+        return page.model_copy(update={"ended": [each.model_copy(update={"turn": turn}) for each, turn in linked]})
 
     async def conversations(
-        self, *, source: str | None = None, limit: int = 50, after: str | None = None
+        self,
+        *,
+        source: str | None = None,
+        search: str | None = None,
+        delegated: bool = True,
+        order: Literal["created", "activity"] = "created",
+        limit: int = 50,
+        after: str | None = None,
     ) -> Page[ConversationSummary]:
-        return await self._store.read(conversations.page, _id("source", source), limit, after)
+        """Newest first. `search` looks in titles, and in what the user and the model said."""
+        with _checking():
+            wanted = ConversationFilter(source=source, search=search, delegated=delegated, order=order)
+        return await self._store.read(conversations.page, wanted, limit, after)
 
     async def fork(self, conversation_id: str, *, into: str | None = None) -> Conversation:
         """A new conversation with the same messages so far."""

@@ -113,7 +113,7 @@ class Confined(Client):
         if isinstance(value, Event) and value.value and "turnId" in value.value:
             changes["value"] = value.value | {"turnId": self._local(value.value["turnId"])}
         if isinstance(value, Turn) and self.user:
-            changes["temporal_ui_url"] = None
+            changes |= {"temporal_ui_url": None, "workspace": None}
         if isinstance(value, Offers) and self.user:
             agents = {name: each for name, each in value.agents.items() if name in self.user.agents}
             changes = {"agents": agents, "tools": [], "models": []}

@@ -1,6 +1,6 @@
 """/v1/conversations"""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Response
 
@@ -16,6 +16,11 @@ _BYTES: dict[int | str, dict[str, Any]] = {200: {"content": {"application/octet-
 
 class Filters(Paging):
     source: str | None = None
+    search: str | None = None
+    """Text in the title, or in what the user or the model said."""
+    delegated: bool = True
+    """Whether to list those of delegated turns."""
+    order: Literal["created", "activity"] = "created"
 
 
 class Into(Strict):

@@ -18,7 +18,9 @@ from perdure.types.turns import (
     Answer,
     Command,
     EndReason,
+    Id,
     Line,
+    Overwrite,
     Page,
     PauseReason,
     Status,
@@ -37,6 +39,8 @@ class Filters(Paging):
     conversation_id: str | None = None
     metadata: list[Annotated[str, Field(pattern="=")]] = Field(default=[])
     """All of these, each as `key=value`."""
+    retryable: bool = False
+    """Only the failed turns that a retry can still carry on."""
 
 
 class NewTurn(TurnRequest, frozen=True):
@@ -67,6 +71,8 @@ class Value(Strict):
 
 class Steer(Strict):
     message: UserText
+    message_id: Id | None = None
+    """Makes the request safe to repeat."""
 
 
 @router.post("", status_code=202)
@@ -148,6 +154,12 @@ async def answer_approval(client: Perdure, turn_id: str, approval_id: str, body:
     return await client.deny(turn_id, approval_id, body.reason, always=body.always, by=body.by)
 
 
+@router.get("/{turn_id}/approvals/{approval_id}/diff")
+async def preview_write(client: Perdure, turn_id: str, approval_id: str) -> Overwrite:
+    """What a `write_file` that waits would change. 409 if this server cannot read the file."""
+    return await client.overwrite(turn_id, approval_id)
+
+
 @router.post("/{turn_id}/answers/{key}")
 async def answer_question(client: Perdure, turn_id: str, key: str, body: Value) -> Turn:
     """Answer a question or a tool's `Wait`. An early answer is kept. The first one stands, and another gives 409."""
@@ -157,7 +169,7 @@ async def answer_question(client: Perdure, turn_id: str, key: str, body: Value) 
 @router.post("/{turn_id}/messages")
 async def steer_turn(client: Perdure, turn_id: str, body: Steer) -> Turn:
     """Gives the turn that has the message: a new one, if it came too late for this one."""
-    return await client.send(turn_id, body.message)
+    return await client.send(turn_id, body.message, message_id=body.message_id)
 
 
 async def _frames(client: Client, turn_id: str, after: int) -> AsyncGenerator[str]:

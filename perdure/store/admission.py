@@ -1,15 +1,17 @@
 """Accepting a turn. The bounds are checked in the transaction that adds it, so they hold across processes."""
 
 import json
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import and_, exists, select
+from sqlalchemy.orm import aliased
 
 from perdure.errors import Conflict, InvalidRequest
 from perdure.store import attachments, conversations, log, queue, requests, transcript, usage
-from perdure.store.schema import ConversationRow, RequestRow, TurnRow
+from perdure.store.schema import ConversationRow, QueueRow, RequestRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.text import digest, headline
 from perdure.types.events import Event
@@ -21,6 +23,23 @@ from perdure.types.turns import TurnRequest, new_id
 
 Planner = Callable[[Transaction, TurnRequest], Plan | None]
 """It gives None where planning is left to a worker."""
+
+_later = aliased(TurnRow)
+RETRYABLE = and_(
+    TurnRow.status == "failed",
+    ~TurnRow.ephemeral,
+    ~TurnRow.only_compacts,
+    TurnRow.parent_id.is_(None),
+    ~exists().where(_later.conversation_id == TurnRow.conversation_id, _later.retry_of == TurnRow.id),
+    TurnRow.saved_revision.is_(None)
+    | and_(
+        exists().where(
+            ConversationRow.id == TurnRow.conversation_id, ConversationRow.revision == TurnRow.saved_revision
+        ),
+        ~exists().where(QueueRow.conversation_id == TurnRow.conversation_id),
+    ),
+)
+"""A failed turn that has had no retry, and whose conversation has not moved on from what it saved."""
 
 
 class UnknownAgent(InvalidRequest):
@@ -92,6 +111,10 @@ def begin(tx: Transaction, route: Route, turn_id: str, order: Begin, planner: Pl
     return turn
 
 
+def is_retryable(tx: Transaction, turn: TurnRow) -> bool:
+    return turn.status == "failed" and bool(tx.db.scalar(select(TurnRow.id).where(TurnRow.id == turn.id, RETRYABLE)))
+
+
 def retry(tx: Transaction, route: Route, turn_id: str, changes: Mapping[str, object], planner: Planner) -> TurnRow:
     """A new turn that carries on from where a failed one ended."""
     old = tx.turn(turn_id)
@@ -101,10 +124,7 @@ def retry(tx: Transaction, route: Route, turn_id: str, changes: Mapping[str, obj
         raise Conflict(f"Turn {turn_id!r} is ephemeral, delegated or a compaction, so it has nothing to carry on.")
     conversation = conversations.row(tx, old.conversation_id)
     saved = old.saved_revision is not None
-    later = select(TurnRow.id).where(TurnRow.conversation_id == conversation.id, TurnRow.retry_of == turn_id)
-    if tx.db.scalar(later) or (
-        saved and (conversation.revision != old.saved_revision or queue.waiting_for(tx, conversation.id))
-    ):
+    if not is_retryable(tx, old):
         raise Conflict(f"Conversation {conversation.id!r} has moved on since turn {turn_id!r}. Send it a new message.")
     here = {"turn_id": None, "conversation_id": conversation.id}  # a compaction or a lost swap may have moved it
     request = requests.row(tx, turn_id).body.model_copy(update={**changes, **here})
@@ -172,7 +192,7 @@ def _conversation(tx: Transaction, id: str, request: TurnRequest) -> Conversatio
     conversation = conversation or conversations.create(tx, id, title=headline(request.message), source=request.source)
     if conversation.continued_in:
         raise Conflict(f"Conversation {id!r} was compacted into {conversation.continued_in!r}. Go on there.")
-    conversation.agent = request.agent or conversation.agent
+    conversation.agent, conversation.updated_at = request.agent or conversation.agent, time.time()
     if request.conversation_key and not conversation.key_hash and not conversation.is_fork:
         conversation.key_hash = digest(
             conversation.source, request.conversation_key, *filter(None, [conversation.tenant])

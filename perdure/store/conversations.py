@@ -12,7 +12,7 @@ from perdure.store import attachments, paging, transcript
 from perdure.store.schema import ConversationRow
 from perdure.store.transaction import Transaction
 from perdure.text import digest
-from perdure.types.conversations import Conversation, ConversationSummary
+from perdure.types.conversations import Conversation, ConversationFilter, ConversationSummary
 from perdure.types.tenants import beside, tenant_of
 from perdure.types.turns import Page, new_id
 
@@ -83,17 +83,14 @@ def fork(tx: Transaction, id: str, into: str) -> Conversation:
     return get(tx, _fork(tx, row(tx, id), into).id)
 
 
-def get(
-    tx: Transaction, id: str, *, context: bool = False, limit: int | None = None, before: str | None = None
-) -> Conversation:
+def get(tx: Transaction, id: str, *, context: bool = False, before: str | None = None) -> Conversation:
     conversation = row(tx, id)
-    head = conversation.head if before is None else transcript.checked_head(tx, conversation.tree, before)
-    if limit is None:
-        messages, earlier = (transcript.context if context else transcript.history)(tx, head), None
-    else:
-        paging.check(limit)
-        messages, earlier = transcript.page(tx, head, limit, context=context)
-    return Conversation(**dict(_summary(conversation)), messages=messages, earlier=earlier)
+    messages = (transcript.context if context else transcript.history)(tx, head(tx, conversation, before))
+    return Conversation(**dict(summary(conversation)), messages=messages)
+
+
+def head(tx: Transaction, conversation: ConversationRow, before: str | None) -> str | None:
+    return conversation.head if before is None else transcript.checked_head(tx, conversation.tree, before)
 
 
 def attachment(tx: Transaction, id: str, hash: str) -> bytes:
@@ -104,12 +101,18 @@ def attachment(tx: Transaction, id: str, hash: str) -> bytes:
     return data
 
 
-def page(tx: Transaction, source: str | None, limit: int, after: str | None) -> Page[ConversationSummary]:
-    query = select(ConversationRow).where(
-        *([ConversationRow.source == source] if source else []), *tx.ours(ConversationRow.tenant)
-    )
-    rows, next = paging.fetch(tx, query, ConversationRow.number, limit, after)
-    return Page(items=[_summary(each) for each in rows], next=next)
+def page(tx: Transaction, wanted: ConversationFilter, limit: int, after: str | None) -> Page[ConversationSummary]:
+    query = select(ConversationRow).where(*tx.ours(ConversationRow.tenant))
+    if wanted.source:
+        query = query.where(ConversationRow.source == wanted.source)
+    if not wanted.delegated:
+        query = query.where(ConversationRow.source != "tool")
+    if wanted.search:
+        has_title = ConversationRow.title.icontains(wanted.search, autoescape=True)
+        query = query.where(has_title | transcript.mentions(ConversationRow.tree, wanted.search))
+    keys: list[Any] = [*[ConversationRow.updated_at] * (wanted.order == "activity"), ConversationRow.number]
+    rows, next = paging.fetch(tx, query, keys, limit, after)
+    return Page(items=[summary(each) for each in rows], next=next)
 
 
 def _fork(tx: Transaction, parent: ConversationRow, id: str) -> ConversationRow:
@@ -122,6 +125,6 @@ def _offspring(tx: Transaction, parent: ConversationRow, id: str, **columns: Any
     return create(tx, beside(parent.id, id), parent_id=parent.id, revision=1, **inherited, **columns)
 
 
-def _summary(conversation: ConversationRow) -> ConversationSummary:
+def summary(conversation: ConversationRow) -> ConversationSummary:
     own = {name: getattr(conversation, name) for name in ConversationSummary.model_fields.keys() - {"cache_scope"}}
     return ConversationSummary(**own, cache_scope=cache_scope(conversation))

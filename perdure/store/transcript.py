@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from sqlalchemy import Executable, bindparam, delete, literal, select
+from sqlalchemy import ColumnElement, Executable, bindparam, delete, exists, literal, select
+from sqlalchemy.orm import InstrumentedAttribute
 
 from perdure.errors import InvalidRequest
 from perdure.store.schema import MessageRow, Row
@@ -64,8 +65,8 @@ def history(tx: Transaction, head: str | None) -> list[Message]:
     return _parse(list(_backwards(tx, head, _CHAIN))[::-1])
 
 
-def page(tx: Transaction, head: str | None, limit: int, *, context: bool) -> tuple[list[Message], str | None]:
-    """The last `limit` messages, and the head of those before. It grows to keep a tool's result with its call."""
+def page(tx: Transaction, head: str | None, limit: int, *, context: bool) -> tuple[dict[str, Message], str | None]:
+    """The last `limit` messages by hash, and the head of those before. It grows to keep a result with its call."""
     hashes = (
         row.hash for row in (reversed(_walk(tx, head, None, _LINKS)) if context else _backwards(tx, head, _LINKS))
     )
@@ -74,8 +75,16 @@ def page(tx: Transaction, head: str | None, limit: int, *, context: bool) -> tup
     rows = {row.hash: row for row in tx.run(query)}
     found = _parse([rows[hash] for hash in wanted])
     while (earlier := next(hashes, None)) and found[-1].role == "tool":
+        wanted.append(earlier)
         found.append(message(tx, earlier))
-    return found[::-1], earlier
+    return dict(zip(wanted[::-1], found[::-1], strict=True)), earlier
+
+
+def mentions(tree: InstrumentedAttribute[str], text: str) -> ColumnElement[bool]:
+    """Whether the user or the model said `text` there. A body's keys are sorted, and no string holds a bare quote."""
+    needle = re.sub("[%_!]", r"!\g<0>", json.dumps(text, ensure_ascii=False)[1:-1])
+    has_it = MessageRow.body.ilike(f'%"content":"%{needle}%"role":"%', escape="!")
+    return exists().where(MessageRow.tree == tree, ~MessageRow.body.contains('"role":"tool"'), has_it)
 
 
 def checked_head(tx: Transaction, tree: str, given: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sqlalchemy import ColumnElement, bindparam, func, or_, select
 from sqlalchemy.orm import aliased
 
-from perdure.store import log, paging, queue, receipts, requests, waits, workers
+from perdure.store import admission, log, paging, queue, receipts, requests, steering, waits, workers
 from perdure.store.schema import ChangeRow, ConversationRow, DeliveryRow, LabelRow, RequestRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.types.turns import Page, ServiceStatus, Status, Turn, TurnFilter
@@ -15,7 +15,8 @@ _OWN = [
     *("created_at", "started_at", "ended_at", "retry_of", "parent_id", "followed_by"),
 ]
 _SHOWN = ["status", "pause_reason", "error", "next_retry_at"]
-_METADATA = select(RequestRow.caller_metadata).where(RequestRow.turn_id == bindparam("turn"))
+_workspace = select(ConversationRow.workspace).where(ConversationRow.id == bindparam("conversation")).scalar_subquery()
+_CONTEXT = select(RequestRow.caller_metadata, _workspace).where(RequestRow.turn_id == bindparam("turn"))
 
 
 def has_ended(tx: Transaction, turn_id: str) -> bool:
@@ -31,10 +32,17 @@ def view(tx: Transaction, turn: TurnRow) -> Turn:
     tx.db.flush()
     members = [turn, *tx.descendants(turn)]
     shown = next((each for status in ("waiting", "paused") for each in members if each.status == status), turn)
+    metadata, workspace = tx.run(_CONTEXT, {"turn": turn.id, "conversation": turn.conversation_id}).one()
+    if workspace is None and turn.ephemeral and (plan := requests.row(tx, turn.id).plan):
+        workspace = plan.workspace
+    unseen = [] if turn.end_reason else steering.unseen(tx, turn.id)
     return Turn(
         **{name: getattr(turn, name) for name in _OWN},
         **{name: getattr(shown, name) for name in _SHOWN},
-        metadata=tx.run(_METADATA, {"turn": turn.id}).scalar_one(),
+        metadata=metadata,
+        workspace=workspace,
+        steering=[each.message.content for each in unseen if not each.is_notice],
+        retryable=admission.is_retryable(tx, turn),
         usage=sum((each.usage for each in members[1:]), turn.usage),
         approvals=[approval for each in members for approval in waits.approvals(tx, each)],
         questions=[question for each in members for question in waits.questions(each)],
@@ -56,6 +64,8 @@ def page(tx: Transaction, wanted: TurnFilter, limit: int, after: str | None) -> 
     if wanted.workspace:
         here = select(ConversationRow.id).where(ConversationRow.id == TurnRow.conversation_id)
         query = query.where(here.where(ConversationRow.workspace == wanted.workspace).exists())
+    if wanted.retryable:
+        query = query.where(admission.RETRYABLE)
     if statuses := wanted.statuses():
         query = query.where(_in_or_above(statuses))
     for entry in wanted.metadata.items():
@@ -68,7 +78,7 @@ def page(tx: Transaction, wanted: TurnFilter, limit: int, after: str | None) -> 
         query = query.where(
             or_(TurnRow.end_reason == wanted.reason, TurnRow.pause_reason == wanted.reason, TurnRow.id.in_(paused))
         )
-    rows, next = paging.fetch(tx, query, number, limit, after)
+    rows, next = paging.fetch(tx, query, [number], limit, after)
     views = (view(tx, each) for each in rows)
     return Page(items=[each for each in views if not statuses or each.status in statuses], next=next)
 

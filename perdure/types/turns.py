@@ -158,6 +158,14 @@ class Approval(BaseModel, frozen=True):
     expires_at: datetime | None = None
 
 
+class Overwrite(BaseModel, frozen=True):
+    """What a `write_file` that waits for its approval would do to the file as it now is."""
+
+    is_new: bool
+    lines: list[str]
+    """Every line of both versions, each after `-`, `+` or a space, and with its line break."""
+
+
 class Question(BaseModel, frozen=True):
     """A tool call whose result has to come from outside."""
 
@@ -241,6 +249,8 @@ class Turn(BaseModel, frozen=True):
     agent: str | None = None
     error: str | None
     metadata: dict[str, JsonValue]
+    workspace: str | None = None
+    """The folder that it works in, once a worker has settled that."""
     ephemeral: bool
     created_at: datetime
     started_at: datetime | None
@@ -250,10 +260,14 @@ class Turn(BaseModel, frozen=True):
     usage: Usage
     approvals: list[Approval]
     questions: list[Question] = []
+    steering: list[str] = []
+    """The messages that the model has yet to see, each cut in the middle past 2,000 characters."""
     wakes_at: datetime | None = None
     """While it sleeps."""
     checkpoint: Checkpoint | None
     retry_of: str | None
+    retryable: bool = False
+    """Whether it has failed, and a retry can still carry it on."""
     parent_id: str | None
     """The turn that delegated this one."""
     followed_by: str | None
@@ -274,6 +288,7 @@ class TurnFilter(BaseModel, frozen=True):
     conversation_id: Annotated[str, AfterValidator(lambda id: id if is_stored_id(id) else _id(id))] | None = None
     workspace: Line | None = None
     metadata: Annotated[dict[str, JsonValue], Field(max_length=16)] = {}
+    retryable: bool = False
 
     def statuses(self) -> list[Status]:
         """A pause reason implies its status, which an index can find."""

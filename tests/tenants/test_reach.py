@@ -30,6 +30,7 @@ ROUTES = {
     "GET /v1/turns/{turn_id}/events": (404, True, None),
     "POST /v1/turns/{turn_id}/messages": (404, True, {"message": "Hi."}),
     "POST /v1/turns/{turn_id}/approvals/{approval_id}": (404, True, {"approved": False}),
+    "GET /v1/turns/{turn_id}/approvals/{approval_id}/diff": (404, False, None),
     "POST /v1/turns/{turn_id}/answers/{key}": (404, False, {"value": 1}),  # unless the question is for the user
     "POST /v1/turns/{turn_id}/shutdown": (404, False, None),
     "POST /v1/turns/{turn_id}/resume": (404, False, None),
@@ -66,7 +67,7 @@ METHODS_OF_END_USERS = {
 OTHER_METHODS = {
     *("run", "answer", "model_of", "stop_command", "shutdown", "resume", "retry"),
     *("fork", "compact", "delete_conversation", "erase", "usage", "status", "tally"),
-    *("changes", "ensure_worker", "has_work"),
+    *("changes", "ensure_worker", "has_work", "overwrite"),
 }
 
 

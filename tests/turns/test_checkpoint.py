@@ -3,13 +3,16 @@
 import asyncio
 import json
 import threading
+from collections import Counter
+from functools import reduce
+from operator import and_
 
 import pytest
 from sqlalchemy import event, text
 from temporalio.client import WorkflowFailureError
 
 import perdure
-from perdure.store import log, steering, transcript
+from perdure.store import feed, log, steering, transcript
 from tests.project import eventually, finish, first, log_of, messages_of, results_of, roles_of, settled
 from tests.scripted_model import call, calls, say
 from tests.turns.test_delegation import team
@@ -47,18 +50,20 @@ async def test_the_history_tells_the_model_the_head_the_usage_and_whether_a_tool
     assert list(state["waits"]["open"]) == [turn.approvals[0].id]
 
 
-async def test_a_step_makes_few_statements(client, model):
-    statements, counts = [], []
+async def test_a_step_makes_few_statements(client, model, monkeypatch):
+    """Those that every step makes: the worker's own chores come and go between them."""
+    monkeypatch.setattr(feed, "POLL", 60)  # a call that is slow, as on a busy machine, looks for a stop
+    steps = [Counter()]
     for engine in (client._store.database.reader, client._store.database.writer):
-        event.listen(engine, "before_cursor_execute", lambda *args: statements.append(args[2]))
+        event.listen(engine, "before_cursor_execute", lambda *args: steps[-1].update([args[2]]))
 
     def respond(request):
-        counts.append(len(statements))
-        return call("read_file", path=f"{len(counts)}.txt") if len(counts) < 12 else say("Done.")
+        steps.append(Counter())
+        return call("read_file", path=f"{len(steps)}.txt") if len(steps) < 16 else say("Done.")
 
     model.respond = respond
     assert (await client.result((await client.start("Go.")).id)).answer == "Done."
-    assert min(after - before for before, after in zip(counts, counts[1:], strict=False)) <= 13  # noqa: RUF007
+    assert 4 < reduce(and_, steps[1:-1]).total() <= 13
 
 
 @pytest.mark.parametrize(("module", "name"), [(transcript, "extension"), (steering, "unseen")])
