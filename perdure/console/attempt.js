@@ -1,7 +1,9 @@
-import { Problem } from "./api.js";
-import { advice, element } from "./dom.js";
+// Doing what a control asks for, and saying so when it fails.
 
-/** Do what a control in `form` asks for, one thing at a time, and say there why if it fails. */
+import { asProblem } from "./api.js";
+import { advice, button, byId, element } from "./dom.js";
+
+/** One thing at a time in `form`. What someone else has overtaken gets a notice, since the form is about to go. */
 export async function attempt(form, action) {
   if (form.ariaBusy) return;
   form.ariaBusy = "true";
@@ -9,9 +11,17 @@ export async function attempt(form, action) {
   try {
     await action();
   } catch (error) {
-    if (!(error instanceof Problem)) throw error;
-    form.append(element("p.problem", { role: "alert" }, ...advice(error.message)));
+    const { status, message } = asProblem(error);
+    if (status === 404 || status === 409 || !form.isConnected) notify(form.ariaLabel && `${form.ariaLabel}: `, message);
+    else form.append(element("p.problem", { role: "alert" }, ...advice(status ? message : `${message} Try again.`)));
   } finally {
     form.ariaBusy = null;
   }
+}
+
+/** It stays until it is dismissed, and floats, so that it moves nothing. */
+export function notify(...parts) {
+  const text = element("p", {}, ...advice(parts.filter(Boolean).join("")));
+  const dismiss = button("Dismiss", () => dismiss.parentNode.remove(), ".quiet");
+  byId("notices").append(element("div.notice", { role: "alert" }, text, dismiss));
 }

@@ -1,41 +1,148 @@
-// The box to type in. It starts a turn, or steers and stops the one that is under way.
+// The box to type in. What is typed is kept until the server has it, and is sent in order and only once.
 
+import { asProblem } from "./api.js";
+import { Tray } from "./attachments.js";
 import { attempt } from "./attempt.js";
-import { element } from "./dom.js";
+import { caller } from "./caller.js";
+import { button, element, morph, setText } from "./dom.js";
+import { newId } from "./ids.js";
 
 export class Composer {
   #box = element("textarea", { rows: 1, ariaLabel: "Message" });
-  #stop = element("button", { type: "button" }, "Stop");
+  #tray = new Tray();
+  #picker = element("input", { type: "file", multiple: true, accept: "image/*,application/pdf", hidden: true });
+  #agent = element("select", { ariaLabel: "Agent", hidden: true });
+  #models = element("datalist", { id: "models" });
+  #model = element("input.model", { ariaLabel: "Model", placeholder: "Default model" });
   #send = element("button.primary");
-  node = element("form.composer.column", {}, element("div.field", {}, this.#box, this.#stop, this.#send));
+  #stop;
+  #key;
+  #steers = false;
+  #outbox = [];
+  #doubtful = null;
 
-  /** What is typed is kept under `draftKey` until it is sent, so that it outlasts a reload. */
-  constructor(draftKey, { send, stop }) {
+  /** `send` gets `{message, id, files, agent, model}`. What it adds to that is there again if it must be repeated. */
+  constructor(draftKey, { send, stop }, signal) {
     const box = this.#box;
-    box.value = sessionStorage.getItem(draftKey) ?? "";
-    box.oninput = () => sessionStorage.setItem(draftKey, box.value);
+    const stopping = element("span.stopping", {}, (this.#stop = button("Stop", () => attempt(stopping, stop))));
+    const attach = button("Attach", () => this.#picker.click(), ".quiet");
+    const controls = element("div.controls", {}, attach, this.#agent, this.#model, stopping, this.#send);
+    const field = element("div.field", {}, this.#tray.node, box, controls);
+    this.node = element("form.composer.column", {}, field, this.#picker, this.#models);
+    this.#model.setAttribute("list", "models");
+
+    this.#key = draftKey;
+    const draft = JSON.parse(sessionStorage.getItem(draftKey) ?? "{}");
+    [box.value, this.#doubtful] = [draft.text ?? "", draft.doubtful];
+    box.oninput = () => this.#save();
     box.onkeydown = (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
       this.node.requestSubmit();
     };
-    this.#stop.onclick = () => attempt(this.node, stop);
     this.node.onsubmit = (event) => {
       event.preventDefault();
-      const typed = box.value;
-      if (!typed.trim()) return;
-      attempt(this.node, async () => {
-        await send(typed.trim());
-        box.value = box.value.replace(typed, ""); // keeps what was typed since
-        box.oninput();
-      });
+      this.#take();
+      attempt(this.node, () => this.#deliver(send));
     };
+    this.#takeFiles(signal);
+    addEventListener("offers", () => this.#offer(), { signal });
+    this.#offer();
     this.steers = false;
   }
 
   set steers(steers) {
+    this.#steers = steers;
     this.#box.placeholder = steers ? "Steer this turn…" : "Message the agent…";
-    this.#send.textContent = steers ? "Steer" : "Send";
-    this.#stop.hidden = !steers;
+    setText(this.#send, steers ? "Steer" : "Send");
+    this.#stop.hidden = !steers && this.#outbox.length === 0;
+  }
+
+  set draftKey(key) {
+    sessionStorage.removeItem(this.#key);
+    this.#key = key;
+    this.#save();
+  }
+
+  /** Put a message back, before whatever has been typed since. */
+  restore(message, files) {
+    const typed = this.#box.value;
+    this.#box.setRangeText(typed && message ? `${message}\n` : message, 0, 0, typed ? "preserve" : "end");
+    this.#tray.add(files);
+    this.#save();
+  }
+
+  #take() {
+    let text = this.#box.value.trim();
+    if (!text) return;
+    let files = this.#tray.take();
+    // The server may already have the one whose reply was lost. So that goes as it went, and the rest on its own.
+    if (this.#doubtful && `${text}\n`.startsWith(`${this.#doubtful.message}\n`)) {
+      this.#outbox.push({ ...this.#doubtful, files });
+      [text, files] = [text.slice(this.#doubtful.message.length).trim(), []];
+    }
+    const choices = { agent: this.#agent.value || undefined, model: this.#model.value.trim() || undefined };
+    if (text) this.#outbox.push({ message: text, id: newId(text), files, ...choices });
+    [this.#box.value, this.#doubtful] = ["", null];
+    this.#save();
+  }
+
+  async #deliver(send) {
+    try {
+      for (; this.#outbox.length > 0; this.#outbox.shift()) {
+        const sending = send(this.#outbox[0]);
+        this.#save();
+        await sending;
+      }
+    } catch (error) {
+      const unsent = this.#outbox.splice(0);
+      this.#doubtful = asProblem(error).passes ? unsent[0] : null;
+      this.restore(
+        unsent.map(({ message }) => message).join("\n"),
+        unsent.flatMap(({ files }) => files),
+      );
+      throw error;
+    } finally {
+      this.#save();
+    }
+  }
+
+  #save() {
+    const text = [...this.#outbox.map(({ message }) => message), this.#box.value].filter(Boolean).join("\n");
+    const doubtful = this.#outbox[0] ?? this.#doubtful;
+    sessionStorage.setItem(this.#key, JSON.stringify({ text, doubtful: doubtful && { ...doubtful, files: [] } }));
+    this.steers = this.#steers;
+  }
+
+  #takeFiles(signal) {
+    this.#picker.onchange = () => {
+      this.#tray.add(this.#picker.files);
+      this.#picker.value = "";
+    };
+    const take = (event) => {
+      const { files, types } = event.clipboardData ?? event.dataTransfer;
+      // A spreadsheet copies its cells both as text and as a picture.
+      if (files.length === 0 || (event.type === "paste" && types.includes("text/plain"))) return;
+      event.preventDefault();
+      this.#tray.add(files);
+    };
+    this.#box.onpaste = take;
+    addEventListener("drop", take, { signal });
+    addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault(), {
+      signal,
+    });
+  }
+
+  #offer() {
+    this.#model.hidden = caller.end_user;
+    if (!caller.offers) return;
+    const { agents, models } = caller.offers;
+    const options = Object.entries(agents).map(([value, title]) => element("option", { value, title }, value));
+    morph(this.#agent, [element("option", { value: "" }, "Default agent"), ...options]);
+    this.#agent.hidden = options.length < (caller.end_user ? 2 : 1);
+    morph(
+      this.#models,
+      models.map((value) => element("option", { value })),
+    );
   }
 }

@@ -1,25 +1,47 @@
 // A turn's events, each exactly once, through dropped connections and restarts of the server.
+//
+// A browser opens six connections to a server at most. So only the tab that was used last holds a stream open, and the
+// others fetch what is new each second.
 
-import { Problem, request, turnPath, unreachable } from "./api.js";
+import { asProblem, get, parse, request, turnPath, unreachable } from "./api.js";
+import { newId } from "./ids.js";
 import { sleep } from "./time.js";
 
 // The server sends a comment every 10 seconds, so a longer silence is a connection that died without a word.
 const SILENCE_MS = 30_000;
+const TAB = newId();
 
-export async function* events(turnId, signal) {
-  let lastId = "0";
-  while (!signal.aborted) {
+let lead = new AbortController();
+addEventListener("storage", ({ key }) => key === "streaming" && localStorage.getItem(key) !== TAB && lead.abort());
+
+export function takeLead(signal) {
+  const take = () => {
+    if (lead.signal.aborted) lead = new AbortController();
+    localStorage.setItem("streaming", TAB);
+  };
+  addEventListener("focus", take, { signal });
+  if (!document.hidden || !localStorage.getItem("streaming")) take();
+  else if (localStorage.getItem("streaming") !== TAB) lead.abort();
+}
+
+export async function* events(turnId, leaving) {
+  let lastId = 0;
+  while (!leaving.aborted) {
     try {
-      for await (const frame of frames(`${turnPath(turnId)}/events`, lastId, signal)) {
+      const leads = !lead.signal.aborted;
+      const signal = leads ? AbortSignal.any([leaving, lead.signal]) : leaving;
+      const upTo = leads ? Infinity : (await get(turnPath(turnId))).last_event_id;
+      for await (const frame of lastId < upTo ? frames(`${turnPath(turnId)}/events`, lastId, signal) : []) {
         const [, id, data] = frame.match(/^id: (\d+)\ndata: (.*)$/s) ?? [];
         if (!id) continue;
-        lastId = id;
-        const event = JSON.parse(data);
-        yield { ...event, kind: event.name ?? event.type };
+        const event = parse(data);
+        lastId = Number(id);
+        yield { ...event, id: lastId, kind: event.name ?? event.type };
         if (event.type === "RUN_FINISHED" || event.type === "RUN_ERROR") return;
+        if (lastId >= upTo) break;
       }
     } catch (error) {
-      if (!(error instanceof Problem && error.passes)) throw error;
+      if (!asProblem(error).passes) return; // the turn was deleted
     }
     await sleep(1);
   }
@@ -41,7 +63,10 @@ async function* frames(path, lastId, leaving) {
       timer = watch();
       const parts = (rest + value).split("\n\n");
       rest = parts.pop();
-      yield* parts;
+      for (const [index, part] of parts.entries()) {
+        if (index % 200 === 199) await sleep(0); // a long replay leaves the page time to draw
+        yield part;
+      }
     }
   } finally {
     clearTimeout(timer);

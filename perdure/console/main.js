@@ -1,57 +1,58 @@
-// The page: sign in, show the view that the address names, and keep the sidebar and the inbox fresh.
+// The page: sign in, and show the view that the address names.
 
-import { Problem, get, list } from "./api.js";
+import { notify } from "./attempt.js";
+import { caller, refreshCaller } from "./caller.js";
 import { chat } from "./chat.js";
 import { byId } from "./dom.js";
-import { inbox, showInbox } from "./inbox.js";
+import { inbox, refreshInbox } from "./inbox.js";
+import { poll, warn } from "./polling.js";
+import { review } from "./review.js";
 import { askForToken, takeTokenFromAddress, token } from "./session.js";
-import { conversationPages, markCurrent, showSidebar } from "./sidebar.js";
-import { Pulse } from "./time.js";
+import { markCurrent, watchConversations } from "./sidebar.js";
 
-const pulse = new Pulse();
-let view = new AbortController();
+const OLD_LINK = "The server refused that link's token. You are still signed in as before.";
+const NO_WORKER = "No worker is running, so turns wait. Start one with “perdure worker”.";
 
-takeTokenFromAddress();
+let view = null;
+
+const isTaken = await takeTokenFromAddress();
+addEventListener("hashchange", async () => {
+  const before = token();
+  const isTaken = await takeTokenFromAddress();
+  if (token() !== before) return location.reload();
+  if (!token()) return askForToken(!isTaken);
+  if (!isTaken) notify(OLD_LINK);
+  if (view) route();
+});
+
 if (token()) {
-  byId("app").hidden = false;
-  addEventListener("hashchange", route);
-  addEventListener("changed", () => pulse.skip());
-  document.addEventListener("visibilitychange", () => dispatchEvent(new Event("changed")));
-  route();
-  keepFresh();
+  if (!isTaken) notify(OLD_LINK);
+  poll(async () => {
+    await refreshCaller();
+    warn("worker", !caller.offers && !caller.end_user && NO_WORKER);
+    if (!view) open();
+  });
 } else {
-  askForToken();
+  askForToken(!isTaken);
+}
+
+function open() {
+  byId("app").hidden = false;
+  route();
+  watchConversations();
+  poll(refreshInbox);
 }
 
 function route() {
-  view.abort();
+  view?.abort();
   view = new AbortController();
-  const address = new URLSearchParams(location.hash.slice(2));
-  byId("view").replaceChildren(address.has("inbox") ? inbox() : chat(address.get("conversation"), view.signal));
-  byId("view").querySelector("textarea")?.focus();
+  byId("view").replaceChildren(choose(new URLSearchParams(location.hash.slice(2)), view.signal));
+  byId("view").querySelector(".composer textarea")?.focus();
   markCurrent();
 }
 
-async function keepFresh() {
-  for (;;) {
-    try {
-      const [conversations, needy, status] = await Promise.all([
-        list("conversations", {}, conversationPages),
-        list("turns", "status=waiting&status=paused&limit=100"),
-        get("status"),
-      ]);
-      showSidebar(conversations, needy);
-      showInbox(needy);
-      warn(status.workers ? "" : "No worker is running, so turns wait. Start one with “perdure worker”.");
-    } catch (error) {
-      if (!(error instanceof Problem)) throw error;
-      warn(`${error.message} Trying again…`);
-    }
-    await pulse.wait(document.hidden ? 30 : 3);
-  }
-}
-
-function warn(text) {
-  // A screen reader says an alert again each time that it is written.
-  if (byId("banner").textContent !== text) byId("banner").textContent = text;
+function choose(address, signal) {
+  if (address.has("inbox") && !caller.end_user) return inbox();
+  if (address.has("review") && !caller.end_user) return review(address.get("review"), signal);
+  return chat({ id: address.get("conversation"), ephemeralTurn: address.get("turn") }, signal);
 }

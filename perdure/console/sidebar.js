@@ -1,32 +1,37 @@
-// The list of conversations, and the count of turns that need a person.
+// The list of conversations, by last activity, with a mark on those that run or need a person.
 
-import { byId, conversationHref, element, reconcile } from "./dom.js";
+import { list } from "./api.js";
+import { byId, element, href, reconcile, setText } from "./dom.js";
+import { poll } from "./polling.js";
 import { when } from "./time.js";
 
-export let conversationPages = 1;
-
-byId("older").onclick = () => {
-  conversationPages += 1;
-  dispatchEvent(new Event("changed"));
-};
+let pages = 1;
+let conversations = [];
+let running = new Set();
+let needy = new Set();
 
 // On a narrow screen the sidebar is a popover.
 byId("sidebar").onclick = ({ target }) => {
   if (target.closest("a")) byId("sidebar").togglePopover(false);
 };
 
-export function showSidebar(conversations, needy) {
-  const waiting = new Set(needy.items.map((turn) => turn.conversation_id));
-  const rows = conversations.items
-    .filter(({ source }) => source !== "tool") // a delegated task is reached from its card
-    .map(({ id, title, updated_at }) => ({ id, title, time: when(updated_at), waits: waiting.has(id) }));
-  reconcile(byId("conversations"), rows, JSON.stringify, row);
-  byId("no-conversations").hidden = rows.length > 0;
-  byId("older").hidden = !conversations.next;
-  for (const count of document.querySelectorAll(".count")) {
-    count.textContent = `${needy.items.length || ""}${needy.next ? "+" : ""}`;
-  }
-  markCurrent();
+export function watchConversations() {
+  const hurry = poll(refresh);
+  let typing;
+  byId("search").oninput = () => {
+    pages = 1;
+    clearTimeout(typing);
+    typing = setTimeout(hurry, 200);
+  };
+  byId("older").onclick = () => {
+    pages += 1;
+    hurry();
+  };
+}
+
+export function markNeedy(turns) {
+  needy = conversationsOf(turns);
+  draw();
 }
 
 export function markCurrent() {
@@ -35,7 +40,31 @@ export function markCurrent() {
   }
 }
 
-function row({ id, title, time, waits }) {
-  const mark = waits ? element("span.dot", { role: "img", ariaLabel: "needs you" }) : element("time", {}, time);
-  return element("a", { href: conversationHref(id), title }, element("span.cut", {}, title || id), mark);
+async function refresh() {
+  const search = byId("search").value.trim();
+  const [found, live] = await Promise.all([
+    list("conversations", { order: "activity", delegated: false, search }, pages),
+    list("turns", "status=running&status=queued&limit=100"),
+  ]);
+  conversations = found.items;
+  running = conversationsOf(live.items);
+  setText(byId("no-conversations"), conversations.length > 0 ? "" : search ? "Nothing matches." : "None yet.");
+  byId("older").hidden = !found.next;
+  draw();
+}
+
+const conversationsOf = (turns) => new Set(turns.filter((turn) => !turn.ephemeral).map((turn) => turn.conversation_id));
+
+function draw() {
+  const rows = conversations.map(({ id, title, updated_at }) => {
+    const mark = needy.has(id) ? "needs you" : running.has(id) ? "running" : null;
+    return { id, title, mark, time: when(updated_at) };
+  });
+  reconcile(byId("conversations"), rows, JSON.stringify, row);
+  markCurrent();
+}
+
+function row({ id, title, time, mark }) {
+  const end = mark ? element("span.dot", { role: "img", ariaLabel: mark, title: mark }) : element("time", {}, time);
+  return element("a", { href: href("conversation", id), title }, element("span.cut", {}, title || id), end);
 }

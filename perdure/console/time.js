@@ -2,20 +2,6 @@
 
 export const sleep = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
 
-/** The wait between two rounds of a poll. A skip that comes during a round applies to the wait after it. */
-export class Pulse {
-  #skipped = Promise.withResolvers();
-
-  async wait(seconds) {
-    await Promise.race([this.#skipped.promise, sleep(seconds)]);
-    this.#skipped = Promise.withResolvers();
-  }
-
-  skip() {
-    this.#skipped.resolve();
-  }
-}
-
 export function duration(seconds) {
   const whole = Math.max(0, Math.round(seconds));
   if (seconds > 0 && seconds < 1) return `${Math.ceil(seconds * 1000)} ms`;
@@ -24,9 +10,13 @@ export function duration(seconds) {
   return `${Math.floor(whole / 3600)} h ${Math.floor((whole % 3600) / 60)} min`;
 }
 
-/** The time if it is today, and otherwise the day. */
+/** The time if it is today, and otherwise the day. A moment that is to come has both. */
 export function when(moment) {
   const date = new Date(moment);
   const isToday = date.toDateString() === new Date().toDateString();
-  return date.toLocaleString([], isToday ? { timeStyle: "short" } : { month: "short", day: "numeric" });
+  const [day, time] = [
+    { month: "short", day: "numeric" },
+    { hour: "numeric", minute: "2-digit" },
+  ];
+  return date.toLocaleString([], isToday ? time : date > Date.now() ? { ...day, ...time } : day);
 }

@@ -1,46 +1,62 @@
-// A turn that is under way, drawn from its events. A reload replays them, and so ends up in the same place.
+// A turn that is under way. Its story comes from its events, and what it needs from the turn as the server shows it.
 
+import { attached } from "./attachments.js";
 import { Card } from "./card.js";
-import { element } from "./dom.js";
+import { element, note, reconcile, setText } from "./dom.js";
+import { spent } from "./ending.js";
 import { events } from "./events.js";
 import { Prose, Reasoning, userMessage } from "./messages.js";
-import { approvalPrompt, pausePrompt } from "./prompts.js";
-import { duration } from "./time.js";
+import { needsOf } from "./prompts.js";
+import { SteadyList } from "./steady.js";
+import { duration, when } from "./time.js";
+
+const CHANGES_THE_TURN = /^(approval_|question_|paused|resumed|steered|tool_started|TOOL_CALL_RESULT|model_replied)/;
 
 export class LiveTurn {
   #story = element("div.turn");
+  #needs = new SteadyList(element("div.turn.needs"));
   #unseen = element("div.turn.unseen");
-  #activity = element("p.activity", { role: "status" }, "Working");
-  node = element("section.turn", {}, this.#story, this.#unseen, this.#activity);
+  #activity = element("p.activity", { role: "status" });
+  node = element("section.turn", {}, this.#story, this.#needs.node, this.#unseen, this.#activity);
 
   #texts = new Map();
   #tools = new Map();
   #cards = new Map();
-  #prompts = new Map();
+  #doing = "Working";
+  #steeredAt = 0;
   #retrying = null;
 
-  constructor(id, message) {
-    this.id = id;
-    if (message) this.#story.append(userMessage(message));
+  constructor(turn, request) {
+    this.turn = turn;
+    if (!turn.retry_of)
+      this.#story.append(userMessage(request.message), attached(turn.conversation_id, request.attachments) ?? "");
   }
 
-  async follow(signal) {
+  /** `refresh` is called when the server has something new to say of the turn. */
+  async follow(signal, refresh) {
     const clock = setInterval(() => this.#cards.forEach((card) => card.tick()), 1000);
     try {
-      for await (const event of events(this.id, signal)) this.#tell(event);
+      for await (const event of events(this.turn.id, signal)) {
+        this.#tell(event);
+        if (event.id > this.turn.last_event_id && (CHANGES_THE_TURN.test(event.kind) || this.turn.status === "queued"))
+          refresh();
+      }
     } finally {
       clearInterval(clock);
-      for (const id of this.#prompts.keys()) this.#close(id);
-      for (const node of [this.#retrying, this.#unseen, this.#activity]) node?.remove();
+      for (const node of [this.#retrying, this.#needs.node, this.#unseen, this.#activity]) node?.remove();
     }
   }
 
-  /** Show a steering message until the model has it. */
-  expect(message) {
-    return this.#unseen.appendChild(userMessage(message));
+  async show(turn) {
+    this.turn = turn;
+    if (turn.last_event_id >= this.#steeredAt) {
+      reconcile(this.#unseen, [...turn.steering.entries()], String, ([, text]) => userMessage(text));
+    }
+    this.#showActivity();
+    this.#needs.show(await needsOf(turn));
   }
 
-  #tell({ kind, timestamp, messageId, toolCallId, toolCallName, delta, content, metadata, value }) {
+  #tell({ id, kind, timestamp, messageId, toolCallId, toolCallName, delta, content, metadata, value }) {
     switch (kind) {
       case "REASONING_MESSAGE_START":
         return this.#begin(messageId, new Reasoning(), "Thinking");
@@ -58,6 +74,7 @@ export class LiveTurn {
         return this.#add(this.#cards.get(toolCallId).node);
       case "tool_started":
         if (value.turnId) this.#cards.get(value.toolCallId).linkChild(value.turnId);
+        if (value.arguments) this.#cards.get(value.toolCallId).setArguments(value.arguments);
         return this.#cards.get(value.toolCallId).start(timestamp);
       case "tool_progress":
         return this.#cards.get(value.toolCallId).progress(value.text);
@@ -65,56 +82,51 @@ export class LiveTurn {
         this.#retrying?.remove();
         this.#cards.get(toolCallId).finish(content);
         return this.#cards.get(toolCallId).judge(metadata);
-      case "approval_requested":
-        return this.#ask(value.id, approvalPrompt(this.id, value));
-      case "approval_answered":
-        return this.#close(value.id);
-      case "paused": {
-        const retryAt = value.retryAfter && timestamp + value.retryAfter * 1000;
-        return this.#ask(value.turnId, pausePrompt(this.id, { ...value, retryAt }));
-      }
-      case "resumed":
-        return this.#close(value.turnId);
       case "retrying":
-        this.#add(element("p.note", {}, `Attempt ${value.attempt} in ${duration(value.delay)}. ${value.reason}`));
+        this.#add(note(`Attempt ${value.attempt} in ${duration(value.delay)}. ${value.reason}`));
         return (this.#retrying = this.#story.lastChild);
       case "steered":
-        [...this.#unseen.children].find((node) => node.textContent === value.text)?.remove();
+        this.#steeredAt = id;
+        if (id > this.turn.last_event_id) this.#unseen.firstChild?.remove();
         return this.#add(userMessage(value.text));
       case "model_changed":
-        return this.#add(element("p.note", {}, `Asking ${value.model} instead. ${value.reason}`));
+        return this.#add(note(`Asking ${value.model} instead. ${value.reason}`));
       case "left_out":
-        return this.#add(element("p.note", {}, `${value.model} is asked without ${value.name}. ${value.reason}`));
+        return this.#add(note(`${value.model} is asked without ${value.name}. ${value.reason}`));
+      case "late_result":
+        return this.#add(note(`A ${value.tool} call whose outcome was unknown has finished: ${value.content}`));
       case "compacted":
-        return this.#add(element("p.note", {}, "Older messages were summarised for the model."));
+        return this.#add(note("Older messages were summarised for the model."));
     }
   }
 
-  #begin(id, text, activity) {
+  #begin(id, text, doing) {
     this.#texts.set(id, text);
-    this.#add(text.node, activity);
+    this.#add(text.node, doing);
   }
 
-  #add(node, activity = "Working") {
+  #add(node, doing = "Working") {
     this.#retrying?.remove();
     this.#story.append(node);
-    this.#activity.textContent = this.#prompts.size ? "Waiting for you" : activity;
+    this.#doing = doing;
+    this.#showActivity();
   }
 
-  // A prompt stands in for its call's card. A pause has no card here, and nor has a delegated turn's call.
-  #ask(id, prompt) {
-    this.#close(id);
-    this.#prompts.set(id, prompt);
-    this.#add(prompt);
-    const card = this.#cards.get(id)?.node;
-    card?.after(prompt);
-    card?.toggleAttribute("hidden", true);
+  #showActivity() {
+    const idle = idleness(this.turn);
+    this.#activity.classList.toggle("idle", Boolean(idle));
+    setText(this.#activity, [idle || this.#doing, spent(this.turn.usage)].filter(Boolean).join(" · "));
   }
+}
 
-  #close(id) {
-    this.#prompts.get(id)?.remove();
-    this.#prompts.delete(id);
-    this.#cards.get(id)?.node.removeAttribute("hidden");
-    if (this.#prompts.size === 0) this.#activity.textContent = "Working";
+function idleness({ status, no_worker, wakes_at, approvals, questions }) {
+  if (status === "paused") return "Paused";
+  if (status === "waiting") {
+    return approvals.length > 0 || questions.some(({ from_user }) => from_user)
+      ? "Waiting for you"
+      : "Waiting for an answer";
   }
+  if (no_worker) return "Waiting for a worker";
+  if (wakes_at) return `Sleeping until ${when(wakes_at)}`;
+  return status === "queued" && "Queued";
 }
