@@ -84,6 +84,6 @@ async def page():
     assert chromium, "These tests need `chromium` on PATH. On Debian, `make test` installs it."
     expect.set_options(timeout=60_000)
     async with async_playwright() as playwright:
-        page = await (await playwright.chromium.launch(executable_path=chromium)).new_page()
-        page.set_default_timeout(60_000)
-        yield page
+        context = await (await playwright.chromium.launch(executable_path=chromium)).new_context()
+        context.set_default_timeout(60_000)
+        yield await context.new_page()

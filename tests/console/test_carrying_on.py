@@ -42,7 +42,7 @@ async def test_the_page_carries_on_through_a_kill_of_the_server_and_shows_nothin
 
     server.kill()
     server.wait()
-    await expect(page.get_by_role("alert")).to_contain_text("The server cannot be reached.")
+    await expect(page.locator("#banner")).to_contain_text("The server cannot be reached.")
     (project.folder / "go").touch()
     await spawn(project, port)
 

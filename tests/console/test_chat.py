@@ -17,7 +17,7 @@ async def test_a_turn_shows_its_reasoning_its_calls_and_a_message_that_steers_it
 
     card = console.locator(".card")
     await expect(card.locator(".output")).to_have_text("early", use_inner_text=True)
-    await expect(card.locator(".arguments")).to_have_text(UNTIL_GO)
+    await expect(card.locator(".arguments")).to_have_text(f"$ {UNTIL_GO}")
     await expect(console.get_by_text("Let me look.")).to_be_hidden()
     await console.get_by_text("Reasoning").press("Enter")
     await expect(console.get_by_text("Let me look.")).to_be_visible()
@@ -49,7 +49,7 @@ async def test_calls_are_approved_and_denied_with_their_command_or_diff_in_view(
     await expect(edit.locator("del, ins")).to_have_text(["- old", "+ new"])
     await button(edit, "Approve").click()
     shell = page.get_by_role("form", name="shell needs your approval")
-    await expect(shell.locator(".arguments")).to_have_text(r"rm a.txt #\u{202e}")
+    await expect(shell.locator(".arguments")).to_have_text(r"$ rm a.txt #\u{202e}")
     await shell.get_by_label("Reason to deny").fill("I need it.")
     await page.keyboard.press("Enter")
 

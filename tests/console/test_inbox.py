@@ -22,7 +22,7 @@ async def test_on_a_phone_a_paused_turn_is_retried_and_a_delegated_call_approved
     await expect(entry.get_by_role("link", name="Temporal UI")).to_have_attribute("href", paused.temporal_ui_url)
     await button(entry, "Retry").click()
     assert (await client.result(paused.id)).answer == "The notes."
-    await expect(page.get_by_role("article").locator(".arguments")).to_have_text("echo 3")
+    await expect(page.get_by_role("article").locator(".arguments")).to_have_text("$ echo 3")
     await button(page, "Approve").click()
     assert (await client.result(waiting.id)).answer == "Three."
     await expect(page.get_by_text("Nothing needs you")).to_be_visible()

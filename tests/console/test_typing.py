@@ -1,0 +1,99 @@
+"""Nothing typed is lost or sent twice."""
+
+import threading
+
+from playwright.async_api import expect
+
+from perdure.server import serving
+from tests.console.using import another_tab, answered, button, hold, lose_reply, send, visit
+from tests.project import eventually, finish
+from tests.scripted_model import call, say
+
+UNTIL_GO = call("shell", command="echo early; until [ -e go ]; do sleep 0.1; done")
+
+
+async def test_a_steering_message_waits_through_a_reload_and_a_lost_reply_and_comes_once(console, model, project):
+    model.script(UNTIL_GO, say("Done."))
+    await send(console, "Run it.")
+    await expect(console.locator(".output")).to_have_text("early")
+    await lose_reply(console, "**/messages")
+    await send(console, "Be brief.")
+    await expect(console.locator(".problem")).to_have_text("The server did not answer. Try again.")
+
+    await console.reload()
+    await expect(console.locator(".unseen .user")).to_have_text(["Be brief."])
+    await expect(console.get_by_label("Message")).to_have_value("Be brief.")
+    await send(console, "Be brief.\nAnd kind.")
+    await expect(console.locator(".unseen .user")).to_have_text(["Be brief.", "And kind."])
+    (project.folder / "go").touch()
+    await answered(console, "Done.")
+    await expect(console.locator(".user")).to_have_text(["Run it.", "Be brief.", "And kind."])
+    assert [each["content"] for each in model.requests[1].messages[3:]] == ["Be brief.", "And kind."]
+
+
+async def test_typing_goes_on_through_a_new_chats_first_enter(console, model):
+    model.script(say("Hello."))
+    go = await hold(console, "**/v1/turns")
+    await send(console, "Hi.")
+    await console.keyboard.type("One ")
+    go.set()
+    await console.keyboard.type(rest := "and two and three and four.", delay=30)
+    await answered(console, "Hello.")
+    await expect(console.get_by_label("Message")).to_have_value(f"One {rest}")
+    await console.reload()
+    await expect(console.get_by_label("Message")).to_have_value(f"One {rest}")
+
+
+async def test_a_queued_turn_shows_and_its_message_comes_back_when_it_is_stopped(project, page, model):
+    model.script(say("Once", hold=threading.Event()))
+    async with project.client(max_concurrent=1, shutdown_grace=0) as client, serving(client, "127.0.0.1", 0) as address:
+        first = await client.start("First.")
+        await client.start(
+            long := "A message that is longer than its title. " * 3, conversation_id=first.conversation_id
+        )
+        await visit(page, address, conversation=first.conversation_id)
+        await expect(page.locator(".queued")).to_contain_text("A message that is longer")
+        await button(page, "Cancel").click()
+        await expect(page.get_by_label("Message")).to_have_value(long)
+
+        await page.get_by_role("link", name="New conversation").click()
+        await expect(page.get_by_text("What should the agent do?")).to_be_visible()
+        await send(page, "Wait for a slot.")
+        await expect(page.get_by_role("status")).to_have_text("Queued")
+        await button(page, "Stop").click()
+        await expect(page.get_by_label("Message")).to_have_value("Wait for a slot.")
+        await expect(page.get_by_text("Stopped before it began")).to_be_visible()
+
+
+async def test_a_conversation_that_was_deleted_elsewhere_is_not_made_again(client, address, page, model):
+    model.script(say("Hello."))
+    turn = await finish(client)
+    await visit(page, address, conversation=turn.conversation_id)
+    await answered(page, "Hello.")
+    await client.delete_conversation(turn.conversation_id)
+    await send(page, "Still there?")
+    await expect(page.locator(".notice")).to_contain_text("has been deleted")
+    await expect(page.get_by_label("Message")).to_have_value("Still there?")
+    assert (await client.conversations()).items == []
+
+
+async def test_stop_works_during_a_send_and_with_seven_tabs_open(client, console, model):
+    model.respond = lambda request: say("Once", hold=threading.Event())
+    go = await hold(console, "**/v1/turns")
+    await send(console, "First.")
+    await button(console, "Stop").click()
+    go.set()
+    await eventually(lambda: _stopped(client, 1))
+    await expect(console.get_by_text("Stopped")).to_be_visible()
+
+    await send(console, "Second.")
+    for tab in (tabs := [console, *[await another_tab(console) for _ in range(6)]]):
+        await expect(tab.get_by_role("status")).to_contain_text("Writing")
+    await button(tabs[3], "Stop").click()
+    for tab in tabs:
+        await expect(button(tab, "Send")).to_be_visible()
+    assert await _stopped(client, 2)
+
+
+async def _stopped(client, count):
+    return len((await client.turns(status="stopped")).items) == count
