@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks import scripts
 from benchmarks.rig import Figure, report, rigged
-from tests.project import eventually, kinds_of
+from tests.project import kinds_of
 
 SAMPLE = 0.1
 """The share of the steps that counts as the start, and as the end."""
@@ -21,19 +21,22 @@ SAMPLE = 0.1
 async def measure(rig, steps):
     asked_at, memory, worker = {}, {}, rig.project.worker()
 
+    doomed = (steps * 15 // 100, steps * 30 // 100)  # early, so that one process lives long enough to show a leak
+
     def respond(request):
         rig.model.requests.clear()
         step = scripts.step_of(request)
         if step not in asked_at and b'"tools":' in request.raw:
             asked_at[step], memory[step] = time.perf_counter(), psutil.Process(worker.pid).memory_info().rss / 1e6
+            if step in doomed:  # in a model call: a kill inside the tool would rightly leave its outcome unknown
+                worker.kill()
         return scripts.respond(request)
 
     rig.model.respond = respond
     async with rig.project.client(worker=False) as client:
         turn = await client.start(scripts.task(steps + 1, 4096), conversation_id="long", max_steps=0)
-        for share in (0.15, 0.3):  # early, so that one process lives long enough to show a leak
-            await eventually(lambda share=share: len(asked_at) >= steps * share, seconds=600)
-            worker.kill()
+        for _ in doomed:
+            await asyncio.to_thread(worker.wait, 600)
             worker = rig.project.spawn("worker")
         turn = await client.result(turn.id)
         compactions = (await kinds_of(client, turn)).count("compacted")

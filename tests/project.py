@@ -118,6 +118,12 @@ class Project:
         return {name: value for name, value in (self.values | changes).items() if value is not None}
 
 
+def files_with(text, *folders):
+    """grep looks, since to close SQLite's file in this process would drop the process's locks on it."""
+    found = subprocess.run(["grep", "-rlF", text, *folders], capture_output=True, text=True)
+    return [*map(Path, found.stdout.splitlines())]
+
+
 async def eventually(condition, seconds=60):
     """The first true value of `condition()`, which may be async."""
     deadline = time.monotonic() + seconds

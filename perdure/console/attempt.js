@@ -6,7 +6,7 @@ import { advice, button, byId, element } from "./dom.js";
 /** One thing at a time in `form`. What someone else has overtaken gets a notice, since the form is about to go. */
 export async function attempt(form, action) {
   if (form.ariaBusy) return;
-  form.ariaBusy = "true";
+  Object.assign(form, { ariaBusy: "true", wasUsed: true });
   form.querySelector(":scope > .problem")?.remove();
   try {
     await action();

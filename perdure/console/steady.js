@@ -29,11 +29,13 @@ export class SteadyList {
   /** Each item has a `key`, and a function `draw` that gives its node. */
   show(items) {
     const keys = new Set(items.map(({ key }) => key));
+    // A chat's one prompt, which this person has just answered, need not stay.
+    const isDone = [...this.#nodes].every(([key, node]) => !keys.has(key) && node.wasUsed);
     for (const { key, draw } of items) {
       if (!this.#nodes.has(key)) this.#nodes.set(key, this.node.appendChild(draw()));
     }
     for (const [key, node] of this.#nodes) node.inert = !keys.has(key);
-    if (!this.node.matches(":hover")) this.#sweep();
+    if (isDone || !this.node.matches(":hover")) this.#sweep();
   }
 
   #sweep() {

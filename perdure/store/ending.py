@@ -16,7 +16,7 @@ from perdure.store import (
     transcript,
     waits,
 )
-from perdure.store.schema import ConversationRow, ReceiptRow, TurnRow
+from perdure.store.schema import AskRow, ConversationRow, ReceiptRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.text import cut
 from perdure.types.events import Event, custom
@@ -61,7 +61,8 @@ def _end(tx: Transaction, turn: TurnRow, ending: Ending) -> None:
     late = steering.take(tx, turn.id, [each for each in unseen if completed and not each.is_notice], announce=False)
     # A message that was meant to steer is saved even if its turn never ran.
     has_work = turn.first_step is not None and bool(turn.started_at or turn.follows or unseen)
-    messages = _last_messages(tx, turn, step, unseen) if has_work else []
+    ask = asks.newest(tx, turn.id)
+    messages = _last_messages(tx, turn, step, ask, unseen) if has_work else []
     keeps = has_work and not turn.ephemeral and (completed or not turn.only_compacts)
     saved = _save(tx, turn, step, messages) if keeps else None
     if completed and ending.output:
@@ -69,7 +70,8 @@ def _end(tx: Transaction, turn: TurnRow, ending: Ending) -> None:
     elif completed and not turn.only_compacts:
         turn.answer = "".join(transcript.message(tx, hash).content for hash in ending.answer)
     turn.usage = step.spent
-    _seal(tx, turn, ending, saved, step.context_tokens)
+    counted = ask.result.usage.prompt_tokens if ask and ask.result and ask.result.step.reply else 0
+    _seal(tx, turn, ending, saved, counted or step.context_tokens)
     if turn.parent_id:
         delegation.report(tx, turn, tx.turn(turn.parent_id))
     else:
@@ -79,11 +81,12 @@ def _end(tx: Transaction, turn: TurnRow, ending: Ending) -> None:
         steering.follow_up(tx, turn, [blobs.message(tx, each).content for each in late], bounded=False)
 
 
-def _last_messages(tx: Transaction, turn: TurnRow, step: Step, unseen: list[Steering]) -> list[Message]:
+def _last_messages(
+    tx: Transaction, turn: TurnRow, step: Step, ask: AskRow | None, unseen: list[Steering]
+) -> list[Message]:
     """What comes after the head: exactly one result for each call, the text that was streaming, and any steering."""
     cut_short = {call.key: receipts.record(tx, turn.id, call, _cut_short(tx, turn, call)) for call in step.pending}
     results = step.model_copy(update={"results": step.results | cut_short}).result_messages()
-    ask = asks.newest(tx, turn.id)
     streamed = asks.interrupt(tx, ask)[1] if ask else ""
     return [
         *(blobs.message(tx, each) for each in (*step.new, *results)),

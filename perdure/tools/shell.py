@@ -53,7 +53,10 @@ Set unsandboxed only after a sandbox has got in the way."""
         where = (context.settings, context.workspace, context.sandbox_id)
         confined = await in_thread(lambda: sandbox.confine(*where)) if is_sandboxed else None
         timeout = timeout or (LONGEST if background else DEFAULT_TIMEOUT)
-        launch(folder, command, timeout, context, background=background, confined=confined)
+        try:
+            launch(folder, command, timeout, context, background=background, confined=confined)
+        except OSError as error:
+            raise ToolError(f"The command did not run: perdure could not start it ({error.strerror}).") from None
     if (folder / "running").exists():
         try:
             with suppress(TimeoutError):

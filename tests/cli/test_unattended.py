@@ -3,7 +3,7 @@ import subprocess
 
 import psutil
 
-from tests.project import PERDURE, eventually, is_gone, results_of, settled
+from tests.project import PERDURE, eventually, files_with, is_gone, results_of, settled
 from tests.scripted_model import ScriptedModel, call, fail, say
 
 WAIT = "touch started; until [ -e go ]; do sleep 0.05; done"
@@ -40,8 +40,7 @@ async def test_a_closed_terminals_job_keeps_its_environment_tells_you_and_leaves
     assert json.loads((project.folder / "told").read_text())["turn"]["answer"] == "Done."
     assert (project.folder / "steps").read_text().split() == ["staging-7f3a"] * 3
     await eventually(lambda: not processes_of(project))
-    holders = [path for path in project.home.rglob("*") if path.is_file() and b"staging-7f3a" in path.read_bytes()]
-    assert [path.parent.name for path in holders] == ["origins"]
+    assert [path.parent.name for path in files_with("staging-7f3a", project.home)] == ["origins"]
 
 
 async def test_a_detached_turn_keeps_its_checkout_settings_and_tools_at_another_worker(project, client, model):
@@ -68,7 +67,7 @@ async def test_detach_starts_a_worker_which_takes_the_key_of_whoever_mends_the_t
         assert (await client.turns()).items == []
         turn = await client.turn((await perdure("run", "--detach", "Go.", api_key="sk-expired-key")).stdout.strip())
         assert (await settled(client, turn)).pause_reason == "auth"
-        assert not any(b"sk-expired" in path.read_bytes() for path in project.home.rglob("*") if path.is_file())
+        assert not files_with("sk-expired", project.home)
         worker = project.background_worker()
         await perdure("turns", "retry", turn.id, api_key="sk-mended-key")
         assert (await client.result(turn.id)).answer == "Done."

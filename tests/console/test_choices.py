@@ -31,7 +31,7 @@ async def test_pasted_and_dropped_files_reach_the_model_and_the_transcript(conso
         await give(console, kind, name, file.getvalue())
     await give(console, "drop", "c.png", b"Not a picture.")
     await send(console, "Look.")
-    await expect(console.locator(".problem")).to_contain_text("c.png")
+    await expect(console.locator(".composer .problem")).to_contain_text("c.png")
     await button(console, "Remove c.png").click()
     await button(console, "Send").click()
     for _ in ("live", "saved"):
@@ -44,7 +44,7 @@ async def test_pasted_and_dropped_files_reach_the_model_and_the_transcript(conso
 
 async def test_an_agent_and_a_model_are_chosen_and_the_cost_shows(project, page, model):
     model.script(say("Reviewed."))
-    priced = {"model": "dear", "base_url": model.url, "price": {"input": 1000, "output": 1000}}
+    priced = {"model": "dear", "base_url": model.url, "prices": {"input": 1000, "output": 1000}}
     settings = {"agents": {"reviewer": {"system_prompt": "You review."}}, "models": {"best": priced}}
     async with project.client(**settings) as client, serving(client, "127.0.0.1", 0) as address:
         await visit(page, address)
@@ -62,7 +62,10 @@ async def test_an_agent_and_a_model_are_chosen_and_the_cost_shows(project, page,
 async def test_a_real_model_streams_through_the_console(project, page):
     small = {"embedded_model": "HuggingFaceTB/SmolLM2-135M-Instruct", "extra_body": {"max_tokens": 6}}
     project.values |= {"model": "embedded", "base_url": None, **small}
-    async with project.client(builtin_tools="none", max_steps=1) as client, serving(client, "127.0.0.1", 0) as address:
+    async with (
+        project.client(builtin_tools="read_file", max_steps=1) as client,
+        serving(client, "127.0.0.1", 0) as address,
+    ):
         await visit(page, address)
         await send(page, "Tell me a long story.")
         await expect(page.locator(".footer")).to_contain_text("tokens", timeout=600_000)

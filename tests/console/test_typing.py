@@ -18,7 +18,7 @@ async def test_a_steering_message_waits_through_a_reload_and_a_lost_reply_and_co
     await expect(console.locator(".output")).to_have_text("early")
     await lose_reply(console, "**/messages")
     await send(console, "Be brief.")
-    await expect(console.locator(".problem")).to_have_text("The server did not answer. Try again.")
+    await expect(console.locator(".composer .problem")).to_have_text("The server did not answer. Try again.")
 
     await console.reload()
     await expect(console.locator(".unseen .user")).to_have_text(["Be brief."])

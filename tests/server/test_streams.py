@@ -8,7 +8,7 @@ from contextlib import aclosing
 from ag_ui.core import Event
 from pydantic import TypeAdapter
 
-from perdure.server import holding, listener
+from perdure.server import listener, streaming
 from perdure.types.turns import new_id
 from tests.project import eventually
 from tests.scripted_model import calls, fail, say
@@ -46,7 +46,7 @@ async def test_every_event_is_valid_ag_ui_and_readers_early_and_late_see_the_sam
 
 
 async def test_an_idle_stream_is_kept_alive_and_dropping_it_stops_nothing(http, client, model, monkeypatch):
-    monkeypatch.setattr(holding, "KEEP_ALIVE", 0.05)
+    monkeypatch.setattr(streaming, "KEEP_ALIVE", 0.05)
     rest = threading.Event()
     model.script(say("Still here.", hold=rest))
     turn = await start(http)

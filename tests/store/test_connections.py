@@ -78,7 +78,9 @@ async def test_a_transaction_that_is_stuck_in_one_conversation_holds_up_no_other
     stuck, release = threading.Event(), threading.Event()
 
     def accept_and_freeze(tx):
-        admission.accept(tx, admission.Route("", project.values["task_queue"]), TurnRequest(message="Frozen."))
+        admission.accept(
+            tx, admission.Route("", project.values["task_queue"]), TurnRequest(message="Frozen."), lambda *_: None
+        )
         stuck.set()
         release.wait(60)
         raise Conflict

@@ -8,7 +8,7 @@ from sqlalchemy import select, text
 
 from perdure import Conflict, InvalidRequest, NotFound
 from perdure.store.schema import Row
-from tests.project import eventually, finish, kinds_of, log_of, settled
+from tests.project import eventually, files_with, finish, kinds_of, log_of, settled
 from tests.scripted_model import call, say
 
 
@@ -45,7 +45,7 @@ async def test_delete_removes_the_text_but_not_what_a_fork_shares(sql, client, p
     await client.delete_conversation("c")
 
     assert "PRIVATE" not in everything(sql) and await said(client, "fork") == ["Shared question.", "Shared answer."]
-    assert not [path for path in project.home.rglob("*") if path.is_file() and b"PRIVATE" in path.read_bytes()]
+    assert not files_with("PRIVATE", project.home)
     with pytest.raises(NotFound):
         await client.turn(turn.id)
     await client.delete_conversation("fork")

@@ -8,7 +8,7 @@ from PIL import Image
 
 import perdure
 from perdure.types.messages import Message
-from tests.project import eventually, finish, messages_of
+from tests.project import eventually, files_with, finish, messages_of
 from tests.scripted_model import call, say
 from tests.store.test_conversations import everything
 
@@ -38,15 +38,6 @@ async def fill(tenant, mark):
     await tenant.fork("c", into="fork")
     await tenant.answer(turns[4].id, "early", mark)
     return turns
-
-
-def files_with(mark, *folders):
-    return [
-        path
-        for folder in folders
-        for path in folder.rglob("*")
-        if path.is_file() and mark.encode() in path.read_bytes()
-    ]
 
 
 async def test_after_an_erasure_no_marker_is_anywhere_and_the_other_tenant_is_whole(sql, client, project, model):

@@ -13,7 +13,7 @@ async def test_a_file_is_written_found_edited_and_read(call):
     assert (await call("list_files", pattern="*.md")).content == "No files."
     assert (await call("search_files", pattern=r"b = \d")).content == "src/app.py:2:b = 2"
     await call("edit_file", path="src/app.py", old="2", new="3")
-    assert (await call("read_file", path="src/app.py")).content == "a = 1\nb = 3\n"
+    assert (await call("read_file", path="src/app.py")).content == "a = 1\nb = 3\n[Lines 1-2 of 2.]"
 
 
 @pytest.mark.parametrize(

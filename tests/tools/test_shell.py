@@ -11,6 +11,7 @@ import psycopg
 import pytest
 
 from perdure.tools import forget, prune, salvage
+from perdure.tools.commands import calls_folder
 from perdure.tools.shell import shell
 
 GATED = "echo ran >> ledger; echo before; echo $$ > pid; until [ -e go ]; do sleep 0.02; done; echo after"
@@ -70,6 +71,13 @@ def gone(pid):
 async def test_a_command_gives_its_output_and_how_it_ended(call, command, outcome, content):
     result = await call("shell", command=command)
     assert (result.outcome, result.content) == (outcome, content)
+
+
+async def test_a_command_that_cannot_be_recorded_says_so_and_does_not_run(call, settings, context):
+    settings.home.mkdir(exist_ok=True)
+    calls_folder(settings).touch()
+    result = await call("shell", command="touch ran")
+    assert result.content.startswith("The command did not run") and not (context.workspace / "ran").exists()
 
 
 async def test_a_command_does_not_get_our_secrets(call, monkeypatch):
