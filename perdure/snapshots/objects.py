@@ -1,0 +1,200 @@
+"""A workspace's snapshots: a bare git repository in the home. git is only ever shown this one, and no user's config."""
+
+import fcntl
+import hashlib
+import json
+import os
+import secrets
+import shutil
+import struct
+import subprocess
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Literal
+
+from perdure.errors import Conflict
+from perdure.text import digest, headline
+
+# The system's own comes first: a sandboxed command can put a `git` into an activated virtual environment.
+GIT = shutil.which("git", path=os.defpath) or "git"
+ALONE = {"PATH": os.defpath, "GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, "GIT_ATTR_NOSYSTEM": "1"}
+MAX_LOOSE = 256
+
+_CONFIG = "[core]\nbare = true\nfsync = objects\n[pack]\nthreads = 1\n"
+_PACKED_AS = {"tree": 2, "blob": 3}
+
+Owner = tuple[Literal["turn", "copy"], str]
+"""What keeps snapshots from being collected."""
+
+
+class NoSnapshot(Conflict):
+    """A snapshot cannot be taken, or is not here."""
+
+
+def git(*arguments: str | Path, input: bytes | IO[bytes] = b"", env: Mapping[str, str] = ALONE) -> bytes:
+    given = {"input": input} if isinstance(input, bytes) else {"stdin": input}
+    try:
+        done = subprocess.run([GIT, *arguments], capture_output=True, env=env, cwd="/", **given)  # type: ignore[call-overload]
+    except FileNotFoundError:
+        raise NoSnapshot("Snapshots need git. Install it.") from None
+    if done.returncode:
+        raise NoSnapshot(f"git failed: {headline(done.stderr.decode(errors='replace'), 300)}")
+    return bytes(done.stdout)
+
+
+def make_bare(folder: Path) -> None:
+    for name in ("objects/pack", "refs", "info"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    replace(folder / "config", _CONFIG.encode())
+    replace(folder / "HEAD", b"ref: refs/heads/unused\n")
+
+
+def replace(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".{secrets.token_hex(8)}")
+    with draft.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+@contextmanager
+def locked(path: Path, how: int = fcntl.LOCK_EX) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        fcntl.flock(file, how)
+        yield
+
+
+def id_of(kind: str, data: bytes) -> str:
+    return hashlib.sha1(b"%s %d\0%s" % (kind.encode(), len(data), data), usedforsecurity=False).hexdigest()
+
+
+class Objects:
+    """One piece of work on the repository. What it puts is there for others once it has been flushed."""
+
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self.folder, self._stack = folder, stack
+        self._unflushed: set[str] = set()
+
+    @classmethod
+    @contextmanager
+    def open(cls, folder: Path) -> Iterator["Objects"]:
+        """Nothing is collected meanwhile."""
+        with locked(folder.with_suffix(".lock"), fcntl.LOCK_SH), ExitStack() as stack:
+            if not (folder / "HEAD").exists():
+                make_bare(folder)
+            yield cls(folder, stack)
+
+    @property
+    def epoch(self) -> str:
+        """It changes when objects are collected, which outdates whatever a process remembers of them."""
+        status = (self.folder / "HEAD").stat()
+        return f"{status.st_ino}-{status.st_mtime_ns}"
+
+    def git(self, *arguments: str | Path, input: bytes | IO[bytes] = b"") -> bytes:
+        return git("--git-dir", self.folder, *arguments, input=input)
+
+    def has(self, id: str) -> bool:
+        return id in self._unflushed or self._ask("info", id) is not None
+
+    def get(self, id: str) -> bytes:
+        if id in self._unflushed:
+            self.flush()
+        if (size := self._ask("contents", id)) is None:
+            raise NoSnapshot("The snapshots are not in this home. Run the command where the turn's worker ran.")
+        return self._reader[1].read(size + 1)[:-1]
+
+    def put(self, kind: Literal["blob", "tree"], data: bytes) -> str:
+        if not self.has(id := id_of(kind, data)):
+            self._unflushed.add(id)
+            self._spool.write(_entry_header(_PACKED_AS[kind], len(data)) + zlib.compress(data, 1))
+        return id
+
+    def flush(self) -> None:
+        if not self._unflushed:
+            return
+        spool = self._spool
+        spool.seek(0)
+        spool.write(b"PACK" + struct.pack(">II", 2, len(self._unflushed)))
+        spool.seek(0)
+        spool.write(hashlib.file_digest(spool, "sha1").digest())  # type: ignore[arg-type]
+        spool.flush()
+        os.lseek(spool.fileno(), 0, os.SEEK_SET)
+        self.git(*(["index-pack", "--stdin"] if len(self._unflushed) > 100 else ["unpack-objects", "-q"]), input=spool)
+        self._unflushed.clear()
+        del self._spool
+        # One folder in sixteen is counted, since ids are spread evenly.
+        if 16 * len([*self.folder.glob("objects/0?/*")]) > MAX_LOOSE:
+            self._pack_loose()
+
+    def pin(self, owner: Owner, *ids: str) -> None:
+        self.flush()
+        (self.folder / "pins").mkdir(exist_ok=True)
+        if not (path := self.folder / "pins" / digest(*owner)).exists():
+            with locked(self.folder / "pinning"):
+                if not path.exists():
+                    replace(path, f"{json.dumps(owner)}\n".encode())
+        with path.open("a") as file:
+            file.write("".join(f"{id}\n" for id in ids))
+
+    def export(self, ids: Iterable[str], since: str | None) -> bytes:
+        """A pack of what these snapshots have, and the snapshot `since` has not."""
+        wanted = "".join(f"{id}\n" for id in (*ids, *([f"^{since}"] if since else [])))
+        return self.git("pack-objects", "-q", "--revs", "--stdout", "--window=0", input=wanted.encode())
+
+    def take_in(self, pack: bytes) -> None:
+        self.git(*(["index-pack", "--stdin"] if len(pack) > 100_000 else ["unpack-objects", "-q"]), input=pack)
+
+    def _pack_loose(self) -> None:
+        """Versions of a file, and of its folders, are small as deltas."""
+        loose = "".join(f"{path.parent.name}{path.name}\n" for path in self.folder.glob("objects/??/" + "?" * 38))
+        self.git("pack-objects", "-q", "--non-empty", self.folder / "objects/pack/pack", input=loose.encode())
+        self.git("prune-packed", "-q")
+
+    def _ask(self, what: str, id: str) -> int | None:
+        """The object's size, if it is there."""
+        questions, answers = self._reader
+        questions.write(f"{what} {id}\n".encode())
+        questions.flush()
+        if not (answer := answers.readline().split()):
+            raise NoSnapshot(f"git cannot read {self.folder}. Snapshots need git 2.36 or later.")
+        return None if answer[1] == b"missing" else int(answer[2])
+
+    @cached_property
+    def _reader(self) -> tuple[IO[bytes], IO[bytes]]:
+        return converse(self._stack, ["--git-dir", str(self.folder), "cat-file", "--batch-command"], ALONE)[1:]
+
+    @cached_property
+    def _spool(self) -> IO[bytes]:
+        spool = self._stack.enter_context(tempfile.TemporaryFile(dir=self.folder))  # noqa: SIM115
+        spool.write(bytes(12))
+        return spool
+
+
+def converse(
+    stack: ExitStack, arguments: list[str], env: Mapping[str, str]
+) -> tuple[subprocess.Popen[bytes], IO[bytes], IO[bytes]]:
+    """A git that answers question after question, with its input and its output."""
+    pipe = subprocess.PIPE
+    try:
+        process = subprocess.Popen([GIT, *arguments], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=env)
+    except FileNotFoundError:
+        raise NoSnapshot("Snapshots need git. Install it.") from None
+    stack.enter_context(process)
+    stack.callback(process.kill)
+    assert process.stdin and process.stdout
+    return process, process.stdin, process.stdout
+
+
+def _entry_header(kind: int, size: int) -> bytes:
+    header, size = [kind << 4 | size & 15], size >> 4
+    while size:
+        header[-1] |= 128
+        header.append(size & 127)
+        size >>= 7
+    return bytes(header)

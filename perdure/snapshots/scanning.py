@@ -1,0 +1,249 @@
+"""Taking a snapshot. Only the files whose stamps have changed since the last one are read."""
+
+import os
+import pickle
+import re
+import stat
+import threading
+import time
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from perdure.snapshots import disk, trees
+from perdure.snapshots.ignoring import Ignores
+from perdure.snapshots.objects import NoSnapshot, Objects, Owner, replace
+from perdure.snapshots.trees import Entry, mark
+from perdure.text import digest
+
+MAX_FILES = 150_000
+MAX_BYTES = 2 * 1024**3
+MAX_DEPTH = 100
+WORTH_SAVING = 200
+"""How many files a snapshot must have read for its stamps to be saved for other processes."""
+
+_SETTINGS = re.compile(r"perdure\.toml|\.env(\.(?!example$|sample$|template$|dist$).*)?", re.IGNORECASE)
+
+Stamp = tuple[int, int, int, int]
+"""A file's mode, size, inode and time of change. No program can set that time."""
+
+
+class Folder(NamedTuple):
+    """A folder as a snapshot found it. It is never changed, so snapshots share it."""
+
+    id: str = ""
+    rules: str = ""
+    """Names the ignore rules that held in it."""
+    stamps: dict[str, Stamp | None] = {}
+    """None for a file that may have changed again within its clock's tick."""
+    matched: frozenset[str] = frozenset()
+    """The names that an ignore rule matches."""
+    entries: dict[str, Entry] = {}
+    folders: dict[str, "Folder"] = {}
+    size: int = 0
+    """Of its own files."""
+
+
+class Scan(NamedTuple):
+    top: Folder
+    owner: Owner
+    epoch: str
+
+    @property
+    def id(self) -> str:
+        return self.top.id
+
+
+_latest = LRUCache[tuple[Path, Path], Scan](16)
+_remembering = threading.Lock()
+
+
+def latest(objects: Objects, root: Path) -> Scan | None:
+    """This process's last snapshot of `root`."""
+    with _remembering:
+        scan = _latest.get((objects.folder, root))
+    return scan if scan and scan.epoch == objects.epoch else None
+
+
+def take(objects: Objects, root: Path, private: Collection[str], owner: Owner) -> Scan:
+    """Look at every file. `private` are paths under `root` to leave out."""
+    saved = objects.folder / "stamps" / f"{digest(*owner)}-{digest(ascii(root))}"
+    known = found.top if (found := latest(objects, root)) else _load(saved)
+    with ExitStack() as stack:
+        if known is None:  # so that a workspace past the limits is refused before any of it is read
+            known = _Walk(objects, root, private, stack, only_counts=True).start(Folder())
+        walk = _Walk(objects, root, private, stack)
+        scan = _keep(objects, root, walk.start(known), owner)
+    if walk.read >= WORTH_SAVING:
+        saved.parent.mkdir(exist_ok=True)
+        for older in _versions(saved):
+            older.unlink(missing_ok=True)
+        replace(saved, pickle.dumps(scan.top))
+    return scan
+
+
+def retake(objects: Objects, root: Path, private: Collection[str], scan: Scan, path: str) -> Scan:
+    """`scan`, with one path looked at again."""
+    with ExitStack() as stack:
+        top = _Walk(objects, root, private, stack).start(scan.top, path.split("/"))
+    return _keep(objects, root, top, scan.owner)
+
+
+def _keep(objects: Objects, root: Path, top: Folder, owner: Owner) -> Scan:
+    objects.pin(owner, top.id)
+    with _remembering:
+        scan = _latest[objects.folder, root] = Scan(top, owner, objects.epoch)
+    return scan
+
+
+def _versions(saved: Path) -> list[Path]:
+    """Saved stamps bear the name of the pin that keeps their objects, and go with it."""
+    return [*saved.parent.glob(f"*-{saved.name.partition('-')[2]}")]
+
+
+def _load(saved: Path) -> Folder | None:
+    for path in _versions(saved):
+        with suppress(OSError, pickle.UnpicklingError, EOFError, TypeError, AttributeError):  # of another release
+            return Folder(*pickle.loads(path.read_bytes()))
+    return None
+
+
+@dataclass
+class _Walk:
+    objects: Objects
+    root: Path
+    private: Collection[str]
+    stack: ExitStack
+    only_counts: bool = False
+    files: int = 0
+    size: int = 0
+    read: int = 0
+    began: int = field(default_factory=time.time_ns)
+
+    def start(self, known: Folder, only: Sequence[str] = ()) -> Folder:
+        with disk.opened(self.root) as folder:
+            ignores = Ignores.around(self.root, self.stack)
+            rules = digest(ignores.version(self.root), ascii(sorted(self.private)))
+            return self._folder(folder, "", known, ignores, rules, only)
+
+    def _folder(self, fd: int, prefix: str, known: Folder, ignores: Ignores, rules: str, only: Sequence[str]) -> Folder:
+        stamps = _stamps(fd, [only[0], ".gitignore", ".git"] if only else os.listdir(fd))  # noqa: PTH208
+        if prefix and ".git" in stamps:
+            ignores = Ignores(self.root / prefix, self.stack)
+            rules = digest(ignores.version(ignores.top))
+        if stamp := stamps.get(".gitignore"):
+            if stat.S_ISFIFO(stamp[0]):
+                raise NoSnapshot(f"{prefix}.gitignore is a FIFO, on which git would wait for ever.")
+            rules = digest(rules, repr(stamp))
+        if only and rules != known.rules:
+            return self._folder(fd, prefix, known, ignores, rules, ())
+
+        if not (only or known.matched) and rules == known.rules and stamps == known.stamps:
+            found, names = known._replace(entries=dict(known.entries), stamps=dict(stamps)), [*known.folders]
+        else:
+            found, names = self._files(fd, prefix, known, ignores, rules, stamps, only)
+        self._count(len(found.stamps) - len(names), found.size)
+        folders = {name: each for name, each in known.folders.items() if name != only[0]} if only else {}
+        for name in names:
+            try:
+                inner = os.open(name, disk.FOLDER, dir_fd=fd)
+                try:
+                    below = known.folders.get(name) or Folder()
+                    folders[name] = self._folder(inner, f"{prefix}{name}/", below, ignores, rules, only[1:])
+                finally:
+                    os.close(inner)
+                found.entries[name] = Entry(stamps[name][0], folders[name].id)
+            except OSError as error:
+                if not (isinstance(error, PermissionError) or error.errno in disk.NOT_THERE):
+                    raise
+                found.entries[name], found.stamps[name] = mark("unreadable"), None
+        if self.only_counts or (known.id and found.entries == known.entries):
+            return found._replace(id=known.id, folders=folders)
+        return found._replace(id=self.objects.put("tree", trees.encode(found.entries)), folders=folders)
+
+    def _files(
+        self,
+        fd: int,
+        prefix: str,
+        known: Folder,
+        ignores: Ignores,
+        rules: str,
+        stamps: dict[str, Stamp],
+        only: Sequence[str],
+    ) -> tuple[Folder, list[str]]:
+        """The folder less its folders, and the names of those."""
+        stamps = {name: each for name, each in stamps.items() if name == only[0]} if only else stamps
+        here, same_rules = os.path.join(self.root, prefix), rules == known.rules  # noqa: PTH118
+        judged = {
+            name
+            for name, stamp in stamps.items()
+            if same_rules and name in known.stamps and stat.S_ISDIR(stamp[0]) == _was_folder(known, name)
+        }
+        asked = ignores.among([here + name for name in stamps if name not in judged and name != ".git"])
+        others = known.stamps.keys() - {only[0]} if only else set()
+        matched = known.matched & (judged | others) | {path.removeprefix(here) for path in asked}
+        kept = {name: known.stamps[name] for name in others}
+        entries = {name: known.entries[name] for name in others if name in known.entries}
+        folders, size = [], 0
+        for name, stamp in stamps.items():
+            kept[name], is_folder = stamp, stat.S_ISDIR(stamp[0])
+            if name.lower() == ".git":
+                entries[name] = mark("repository")
+            elif name in matched and here + name not in ignores.tracked:
+                entries[name] = mark("ignored", stamp)
+            elif prefix + name in self.private or (not is_folder and _SETTINGS.fullmatch(name)):
+                entries[name] = mark("private", stamp)
+            elif is_folder and prefix.count("/") >= MAX_DEPTH:
+                entries[name] = mark("too_large")
+            elif is_folder:
+                folders.append(name)
+            else:
+                size += stamp[1] if stamp[1] <= disk.MAX_FILE_BYTES else 0
+                entry = known.entries.get(name)
+                if self.only_counts:
+                    kept[name] = None
+                elif entry and entry.mode != trees.MARK and stamp == known.stamps.get(name):
+                    entries[name] = entry
+                elif (entry := self._read(fd, name)) and not trees.is_folder(entry):
+                    entries[name], kept[name] = entry, stamp if self._has_settled(stamp) else None
+        return Folder("", rules, kept, matched, entries, {}, known.size if only else size), folders
+
+    def _read(self, fd: int, name: str) -> Entry | None:
+        self.read += 1
+        return disk.read(self.objects, fd, name)
+
+    def _has_settled(self, stamp: Stamp) -> bool:
+        tick = 20_000_000 if stamp[3] % 1_000_000_000 else 2_000_000_000
+        return stamp[3] < self.began - tick
+
+    def _count(self, files: int, size: int) -> None:
+        self.files, self.size = self.files + files, self.size + size
+        if self.files > MAX_FILES or self.size > MAX_BYTES:
+            raise NoSnapshot(
+                f"The workspace has more than {MAX_FILES:,} files or {MAX_BYTES / 1024**3:g} GiB that git does not "
+                "ignore. Add to its .gitignore, or work in a smaller folder."
+            )
+
+
+def _was_folder(known: Folder, name: str) -> bool:
+    stamp = known.stamps[name]
+    return stamp is not None and stat.S_ISDIR(stamp[0])
+
+
+def _stamps(fd: int, names: list[str]) -> dict[str, Stamp]:
+    """A folder's stamp is its mode alone: what is in it is looked at anyway."""
+    stamps = {}
+    for name in names:
+        try:
+            status = os.lstat(name, dir_fd=fd)
+        except FileNotFoundError:
+            continue
+        mode = status.st_mode
+        stamps[name] = (
+            (mode, 0, 0, 0) if stat.S_ISDIR(mode) else (mode, status.st_size, status.st_ino, status.st_ctime_ns)
+        )
+    return stamps

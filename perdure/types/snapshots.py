@@ -1,0 +1,65 @@
+"""What a turn did to the files."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+MAX_PATCH_BYTES = 256 * 1024
+MAX_PATCHES_BYTES = 4 * 1024 * 1024
+
+Omission = Literal["ignored", "private", "too_large", "special", "unreadable", "repository"]
+"""Snapshots hold each by its position, so a new one goes last."""
+
+_DOCUMENTED = ConfigDict(use_attribute_docstrings=True)
+
+
+class FileDiff(BaseModel, frozen=True):
+    """One changed file or link. A renamed one is deleted and added."""
+
+    model_config = _DOCUMENTED
+
+    path: str
+    status: Literal["added", "modified", "deleted"]
+    additions: int
+    deletions: int
+    binary: bool
+    old_mode: str | None
+    new_mode: str | None
+    """In octal, such as `100644`. A link's is `120000`."""
+    patch: str | None
+    """To read, and not to apply. None if it was not asked for, or is past 256 KiB, or 4 MiB with those before it."""
+
+
+class LeftOut(BaseModel, frozen=True):
+    """A path that changed, but whose content is in no snapshot. It is neither undone nor applied."""
+
+    path: str
+    reason: Omission
+
+
+class Diff(BaseModel, frozen=True):
+    """What a turn, a step, an undo or an apply changed."""
+
+    model_config = _DOCUMENTED
+
+    files: list[FileDiff] = []
+    left_out: list[LeftOut] = []
+    """At most 100."""
+    gaps: list[str] = []
+    """Why some calls' changes are missing here, such as that snapshots were off."""
+    steps: list[int] = []
+    """Those that changed the workspace, counted from 1."""
+    undone: list[int] = []
+    """Those of `steps` that have been undone."""
+    isolated: bool = False
+    """Whether the turn works in a private copy."""
+
+
+class LastingCall(BaseModel, frozen=True):
+    """A call that may have had effects outside the files, which going back to an earlier step does not take back."""
+
+    turn_id: str
+    step: int
+    tool: str
+    arguments: str
+    """JSON, cut in the middle past 8,000 characters."""
