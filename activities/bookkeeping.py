@@ -35,7 +35,8 @@ class Bookkeeping:
                 raise InvalidRequest("A turn's workflow id must be at most 200 characters, with no '/'.")
             services, prompt = self.services, None
             while isinstance(beginning := await services.store.write(_begin, services, turn_id, order, prompt), Plan):
-                prompt = await asyncio.to_thread(default_prompt, services.settings, Path(beginning.workspace))
+                where = (services.settings, Path(beginning.workspace))
+                prompt = await asyncio.to_thread(default_prompt, *where, isolated=bool(beginning.copy_id))
             logs.bind(conversation_id=beginning.conversation_id)
             logger.info("The turn has begun.")
             return beginning

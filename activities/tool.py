@@ -17,6 +17,8 @@ from perdure.activities.services import Services
 from perdure.activities.tool_output import ToolOutput
 from perdure.activities.verdicts import Reviewer, fits
 from perdure.errors import NotFound
+from perdure.snapshots.recording import Recording
+from perdure.snapshots.site import Site, root_of
 from perdure.store import Store, blobs, receipts, seen
 from perdure.store.transaction import Sealed
 from perdure.text import clean, cut, redact
@@ -24,6 +26,7 @@ from perdure.tools import Tool, TransientError, Wait
 from perdure.types.events import custom
 from perdure.types.messages import ToolResult
 from perdure.types.payloads import Plan, ToolOrder
+from perdure.types.snapshots import Span
 from perdure.types.steps import Call, CallResult
 from perdure.types.waits import OpenWait, answer_key
 
@@ -87,34 +90,48 @@ class ToolCalls:
 
     async def _call(self, turn_id: str, plan: Plan, call: Call, tool: Tool, **shown: JsonValue) -> Outcome:
         services = self.services
+        recording = Recording(Site(services.settings, services.store, turn_id, plan, is_worker=True), tool, call)
+        span = await recording.before()
         claim = (turn_id, call, services.worker_id, secrets.token_hex(8), _recovery(tool))
-        while (permit := await services.store.persist(receipts.start, *claim, shown)) is None:
+        while (permit := await services.store.persist(receipts.start, *claim, shown, span)) is None:
             if activity.is_worker_shutdown():
                 raise again("The worker is draining.", 0)
             await asyncio.sleep(0.25)
         if not isinstance(permit, receipts.Permit):
+            if span:  # a call that was cut off may have changed files
+                await self._close_span(recording, call, await services.store.persist(receipts.span_of, call.key))
             return permit
         progress = ToolOutput(services.store.writer, turn_id, call.key, services.settings.secrets)
         try:
             result = await self._supervise(tool, turn_id, plan, call, permit, progress)
+        except Sealed:
+            await self._close_span(recording, call, permit.span)
+            raise
         except Wait as wait:
+            await self._close_span(recording, call, permit.span)
             opened = _opened(wait, call, services.settings.secrets)
             return await services.store.persist(receipts.wait, turn_id, opened, await progress.close())
         except TransientError as error:
             result = await self._retry_or_report(turn_id, call, error)
         finally:
             events = await progress.close()
-        return await services.store.persist(receipts.finish, turn_id, call, result, events)
+        span = await recording.after(permit.span)
+        return await services.store.persist(receipts.finish, turn_id, call, result, events, span)
+
+    async def _close_span(self, recording: Recording, call: Call, span: Span | None) -> None:
+        if span and span.is_open:
+            await self.services.store.persist(receipts.close_span, call.key, await recording.after(span))
 
     async def _supervise(
         self, tool: Tool, turn_id: str, plan: Plan, call: Call, permit: receipts.Permit, progress: ToolOutput
     ) -> ToolResult:
         """Run the tool until it returns, the turn ends, or this worker has to leave it."""
+        inside = f"{root_of(self.services.settings, plan)}/" if plan.copy_id else ""
         context = tooling.context(
             *(self.services, plan, turn_id, call.key),
             progress=progress,
             resumed=permit.resumed,
-            seen=_Seen(self.services.store, f"/{turn_id}" if plan.ephemeral else plan.conversation_id),
+            seen=_Seen(self.services.store, f"/{turn_id}" if plan.ephemeral else plan.conversation_id, inside),
             on_late=lambda result: self._record_late(turn_id, call, result),
         )
         started = time.monotonic()
@@ -167,12 +184,14 @@ class ToolCalls:
 class _Seen:
     store: Store
     owner: str
+    inside: str
+    """A private copy's path, which differs from home to home."""
 
     async def get(self, path: str) -> str | None:
-        return await self.store.persist(seen.get, self.owner, path)
+        return await self.store.persist(seen.get, self.owner, path.removeprefix(self.inside))
 
     async def put(self, path: str, digest: str) -> None:
-        await self.store.persist(seen.put, self.owner, path, digest)
+        await self.store.persist(seen.put, self.owner, path.removeprefix(self.inside), digest)
 
 
 def _opened(wait: Wait, call: Call, secrets: list[str]) -> OpenWait:

@@ -1,11 +1,11 @@
 """Which code a turn's tools and agent stand for on this worker. During a deploy, another worker may have other code."""
 
 import threading
-from pathlib import Path
 from typing import Any
 
 from perdure.activities.attempts import again, give_up
 from perdure.activities.services import Services
+from perdure.snapshots.site import root_of
 from perdure.store import workers
 from perdure.tools import Tool, ToolContext
 from perdure.tools.declared import Declared, Output
@@ -69,7 +69,7 @@ def context(services: Services, plan: Plan, turn_id: str, key: str, **more: Any)
         turn_id=local(turn_id),
         conversation_id=local(plan.conversation_id),
         metadata=plan.metadata,
-        workspace=Path(plan.workspace),
+        workspace=root_of(services.settings, plan),
         settings=services.settings,
         stopping=threading.Event(),
         deps=services.deps,

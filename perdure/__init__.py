@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from perdure.client import Client
     from perdure.errors import (
         Conflict,
+        FileConflict,
         Forbidden,
         InvalidRequest,
         NotCompleted,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from perdure.types.conversations import Conversation
     from perdure.types.events import Event
     from perdure.types.messages import Message
+    from perdure.types.snapshots import Diff
     from perdure.types.turns import Approval, Question, Turn
     from perdure.worker.plugin import Plugin
 else:
@@ -42,6 +44,7 @@ _MODULES = [
     "types.turns",
     "types.conversations",
     "types.events",
+    "types.snapshots",
     "tools",
     "client",
     "worker.plugin",
@@ -54,7 +57,9 @@ __all__ = [
     "Client",
     "Conflict",
     "Conversation",
+    "Diff",
     "Event",
+    "FileConflict",
     "Forbidden",
     "InvalidRequest",
     "Message",

@@ -17,6 +17,7 @@ from perdure.attachments import Attachment, prepare
 from perdure.cluster import Cluster
 from perdure.errors import Conflict, InvalidRequest, NotCompleted, NotFound, TooLarge, explain
 from perdure.settings import Settings
+from perdure.snapshots.history import History
 from perdure.store import (
     Store,
     admission,
@@ -24,6 +25,7 @@ from perdure.store import (
     conversations,
     deletion,
     ending,
+    files,
     queue,
     requests,
     steering,
@@ -41,6 +43,7 @@ from perdure.types.conversations import Conversation, ConversationSummary
 from perdure.types.events import NEEDS_SOMEONE, Event
 from perdure.types.messages import AttachmentRef, Message, ToolSpec, unpaired
 from perdure.types.payloads import ApproveSignal, Ending, Resume
+from perdure.types.snapshots import Diff, LastingCall
 from perdure.types.tenants import DailyUsage, TenantName
 from perdure.types.turns import (
     MAX_ATTACHMENTS,
@@ -141,6 +144,7 @@ class Client:
         system_prompt: str | None = None,
         tools: Sequence[str] | None = None,
         workspace: str | None = None,
+        isolated: bool = False,
         approval: Literal["ask", "auto"] | None = None,
         for_end_user: bool = False,
         max_steps: int | None = None,
@@ -260,18 +264,31 @@ class Client:
         self,
         turn_id: str,
         *,
+        from_step: int | None = None,
+        message: str | None = None,
         model: str | None = None,
         max_steps: int | None = None,
         max_tokens: int | None = None,
         max_seconds: float | None = None,
         max_cost: float | None = None,
     ) -> Turn:
-        """The turn that carries the work on: this one if it is paused, and a new one after a failure or a limit."""
+        """The turn that carries the work on: this one if it is paused, and a new one after a failure or a limit.
+
+        With `from_step`, a new turn in a fork, with the files and messages as before that step, and then any `message`.
+        """
         changes = {
-            name: value for name, value in locals().items() if name.startswith(("model", "max_")) and value is not None
+            name: value
+            for name, value in locals().items()
+            if name.startswith(("model", "message", "max_")) and value is not None
         }
         with _checking():
             checked = TurnRequest.model_validate({"message": "-", **changes}).model_dump(include=set(changes))
+        if from_step is not None:
+            order = (await self._route(), turn_id, from_step, checked, self._planner)
+            await self._files(turn_id).rewind(from_step)
+            return await self.turn((await self._store.write(files.retry_from, *order)).id)
+        if message is not None:
+            raise InvalidRequest("message: goes with from_step. To steer a turn, send it the message.")
         if (await self.turn(turn_id)).status != "paused":
             route = await self._route()
             return await self.turn(
@@ -282,6 +299,30 @@ class Client:
         if checked:
             await self._store.write(requests.change_model, turn_id, checked["model"])
         return await self._resume(turn_id, checked.get("model"))
+
+    async def lasting_calls(self, turn_id: str, from_step: int) -> list[LastingCall]:
+        """The calls whose effects outside the files a retry from that step cannot take back."""
+        return await self._files(turn_id).lasting_calls(from_step)
+
+    async def diff(self, turn_id: str, *, step: int | None = None, patches: bool = True) -> Diff:
+        """What the turn's finished calls, or those of one step, changed. Steps count from 1."""
+        return await self._files(turn_id).diff(step, patches)
+
+    async def patch(self, turn_id: str, *, step: int | None = None) -> bytes:
+        """The same as a patch that `git apply` takes."""
+        return await self._files(turn_id).patch(step)
+
+    async def undo(self, turn_id: str, *, step: int | None = None) -> Diff:
+        """Take back the turn's changes from `step` on, and keep everyone else's. Or raise `FileConflict`."""
+        return await self._files(turn_id).undo(step)
+
+    async def redo(self, turn_id: str) -> Diff:
+        """Take back the turn's latest undo."""
+        return await self._files(turn_id).redo()
+
+    async def apply(self, turn_id: str) -> Diff:
+        """Merge an isolated conversation's changes into the workspace. Or raise `FileConflict`."""
+        return await self._files(turn_id).apply()
 
     async def approve(
         self,
@@ -404,6 +445,9 @@ class Client:
             services, self.picked_up = await stack.enter_async_context(host(runtime, self._store, self._cluster, parts))
             # Pinning at once gives a wrong tool or workspace an error here, instead of a failed turn.
             self._planner = services.planner
+
+    def _files(self, turn_id: str) -> History:
+        return History(self.settings, self._store, turn_id)
 
     async def _route(self) -> Route:
         """Asked before a turn is accepted, so that a caller who is refused has left nothing behind."""

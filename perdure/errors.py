@@ -7,14 +7,18 @@ PerdureError
 ├── NotFound         no such turn, conversation or approval
 ├── Forbidden        this caller may not do that
 ├── Conflict         the turn or conversation is not in a state that allows this
+│   └── FileConflict ... because files have changed since, so an undo or an apply would destroy work
 ├── QueueFull        too many turns are waiting
 ├── NotCompleted     the turn that `Client.run` waited for ended without an answer
 └── Unavailable      Temporal, the store or an embedded part cannot be reached
 """
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
+
+from perdure.text import clean
 
 if TYPE_CHECKING:
     from perdure.types.turns import Turn
@@ -46,6 +50,16 @@ class Forbidden(PerdureError):
 
 class Conflict(PerdureError):
     """The turn or conversation is not in a state that allows this."""
+
+
+class FileConflict(Conflict):
+    """An undo or an apply would destroy a change to these `paths`."""
+
+    def __init__(self, what: str, paths: Iterable[str]) -> None:
+        self.paths = sorted(map(clean, paths))
+        more = f" and {len(self.paths) - 20:,} more" * (len(self.paths) > 20)
+        self.named = ", ".join(self.paths[:20]) + more
+        super().__init__(f"{what}: {self.named}.")
 
 
 class QueueFull(PerdureError):

@@ -164,6 +164,8 @@ class Settings(ModelSettings):
     """Agents by name."""
     builtin_tools: Names | None = None
     """The built-in tools to offer, or `all`. The default is all of them, or none if you have tools of your own."""
+    snapshots: bool = True
+    """Take snapshots of the workspace around each call that can change it. Set it, if all your tools are your own."""
     read_paths: Annotated[list[Location], BeforeValidator(_split)] = []
     """Folders outside the workspace that the file tools may read, such as a virtual environment."""
     mcp_servers: Annotated[dict[str, dict[str, JsonValue]], _JSON] = Field(default={}, repr=False)

@@ -12,6 +12,7 @@ from perdure import tools
 from perdure.cluster import Cluster
 from perdure.errors import Conflict, Unavailable
 from perdure.settings import Settings
+from perdure.snapshots import collecting
 from perdure.store import Store, leftovers
 from perdure.store.schema import LeftoverRow
 from perdure.types.tenants import TENANTS_MARKER
@@ -49,6 +50,7 @@ class Janitor:
         rows = await self._store.read(leftovers.since, mark - LATE_COMMITS)
         if fresh := [row for row in rows if row.id not in self._cleared]:
             await asyncio.to_thread(self._forget, fresh)
+            await collecting.collect(self._settings, self._store)
             await self._store.database.run(self._store.database.scrub, writes=True)
         if rows:
             self._mark.touch()

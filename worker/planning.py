@@ -1,5 +1,6 @@
 """What a turn pins when it starts: its request's choices, over its agent's, over this worker's settings."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +64,7 @@ class Planner:
             output_is_the_agents=request.output_schema is None and self._has_type(request.agent, agent),
             workspace=self._workspace(tenant, request.workspace or "."),
             approval="waived" if request.approval == "auto" else request.approval or settings.approval,
+            snapshots=settings.snapshots and ("snapshots" in settings.model_fields_set or self._has_writers(specs)),
             metadata=request.metadata,
             limits=Limits(
                 **{name: chosen(name) for name in ("max_steps", "max_tokens", "max_seconds", "max_cost")},
@@ -81,6 +83,9 @@ class Planner:
             if theirs.lacks(request) is None:
                 return theirs
         raise (UnknownAgent if problem.startswith("agent:") else InvalidRequest)(problem)
+
+    def _has_writers(self, names: Iterable[str]) -> bool:
+        return any(self.toolbox.get(name) is BUILT_IN[name] for name in {"shell", "write_file", "edit_file"} & {*names})
 
     def _has_type(self, name: str | None, agent: AgentSpec) -> bool:
         return agent.output_schema is not None and name not in self.settings.agents

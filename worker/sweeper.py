@@ -10,6 +10,7 @@ from perdure import tools
 from perdure.activities.services import Services
 from perdure.cluster import Cluster
 from perdure.errors import PerdureError
+from perdure.snapshots import collecting
 from perdure.store import deletion, ending, leftovers, sweep, tallies
 from perdure.types.payloads import Ending
 from perdure.worker.leftovers import Janitor
@@ -86,4 +87,5 @@ async def _prune(services: Services) -> None:
         await asyncio.sleep(0.05)
     await services.store.write(leftovers.prune)
     await services.store.write(tallies.fold)
+    await collecting.collect(services.settings, services.store)
     await asyncio.to_thread(tools.prune, services.settings, services.settings.event_retention)

@@ -162,6 +162,7 @@ class TurnState(BaseModel, extra="allow"):
             head=step.head,
             new=[*step.result_messages(), *note],
             usage=step.spent,
+            snapshot=step.newest_snapshot,
             context_tokens=step.context_tokens + sum(result.tokens for result in step.results.values()),
         )
         self.answer = said if reply.cut_off else []

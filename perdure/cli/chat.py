@@ -19,6 +19,7 @@ from rich.text import Text
 
 import perdure
 from perdure.cli import asking, continuing, hosting, keyboard, options, outcome, screen
+from perdure.cli import files as changed
 from perdure.cli.following import Follower, first_of
 from perdure.cli.options import Attach, Continued, Latest, MaxCost, Model, Yes
 from perdure.cli.rendering import Renderer
@@ -34,6 +35,10 @@ _HELP = {
     "/model": "Show the model. `/model NAME` changes it from the next turn, or at /retry.",
     "/compact": "Have the model summarise the older messages.",
     "/context": "Show how full the window is, and what has been spent.",
+    "/diff": "Show what the latest turn changed.",
+    "/undo": "Take back its changes to the files. Again, those of the turn before.",
+    "/redo": "Take back the latest /undo.",
+    "/apply": "Merge an isolated conversation's changes into the workspace.",
     "/help": "Show this.",
     "/quit": "Leave, without stopping the turn. Ctrl-D does the same.",
     "Alt-Enter": "Start another line.",
@@ -46,6 +51,7 @@ async def chat(
     conversation: Continued = None,
     latest: Latest = False,
     yes: Yes = False,
+    isolated: options.Isolated = False,
     agent: options.AgentName = None,
     model: Model = None,
     max_cost: MaxCost = None,
@@ -55,7 +61,7 @@ async def chat(
         raise InvalidRequest("chat needs a terminal. In a script, use `perdure run -c CONVERSATION TASK`.")
     continuing.check(conversation, latest)
     files = options.attachments(attach)
-    fields = {"approval": "auto" if yes else None, "agent": agent, "max_cost": max_cost}
+    fields = {"approval": "auto" if yes else None, "agent": agent, "max_cost": max_cost, "isolated": isolated}
     with suppress(EOFError), keyboard.ctrl_d_as_a_key():
         await _open(conversation, latest, model, fields, files)
 
@@ -203,6 +209,8 @@ class _Chat:
                 screen.note(f"model {self._model}, from the next turn")
             case "/context":
                 await continuing.show_context(client, self._conversation_id, await self._current_model())
+            case "/diff" | "/undo" | "/redo" | "/apply":
+                await changed.in_chat(client, self._conversation_id, line)
             case "/compact":
                 self._add((await client.compact(self._conversation_id)).id)
             case "/new" if self._live:
@@ -249,6 +257,7 @@ class _Chat:
             outcome.answer(turn)
             outcome.explain(turn)
             outcome.loose_ends(turn)
+            await changed.summarise(self._client, turn, offer=False)
             screen.note(outcome.cost(turn))
 
     async def _follow(self, turn_id: str) -> Turn:

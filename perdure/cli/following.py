@@ -11,7 +11,7 @@ from typing import TypeVar
 from rich.live import Live
 
 import perdure
-from perdure.cli import asking, hosting, outcome, screen
+from perdure.cli import asking, files, hosting, outcome, screen
 from perdure.cli.rendering import Renderer
 from perdure.cli.signals import Signalled, Signals
 from perdure.types.events import GOES_ON, NEEDS_SOMEONE, Event
@@ -47,6 +47,7 @@ async def follow(client: perdure.Client, turn: Turn, signals: Signals, *, json: 
     outcome.next_steps(turn, client.settings.workspace)
     outcome.loose_ends(turn)
     if turn.end_reason:
+        await files.summarise(client, turn)
         screen.note(outcome.cost(turn))
     return outcome.EXIT_CODES[turn.status]
 

@@ -15,6 +15,7 @@ from perdure.types.turns import MAX_MESSAGE_BYTES
 
 Json = Annotated[bool, Parameter(help="Print JSON, for scripts.")]
 Yes = Annotated[bool, Parameter(alias="-y", help="Approve every call, except those that need an operator.")]
+Isolated = Annotated[bool, Parameter(help="Work in a private copy of the workspace, until `turns apply`.")]
 Model = Annotated[str | None, Parameter(help="The model, instead of PERDURE_MODEL.")]
 AgentName = Annotated[str | None, Parameter(help="The agent. A conversation remembers its own.")]
 TurnId = Annotated[str, Parameter(help="The turn's id.")]

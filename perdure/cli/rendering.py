@@ -77,6 +77,8 @@ class Renderer:
             case "left_out":
                 without = f"{value['model']} is asked without {value['name']}"
                 screen.note(f"! {without}. {headline(str(value['reason']), 300)}", "yellow")
+            case "snapshots_limited":
+                screen.note(f"! {value['reason']}", "yellow")
             case "compacted":
                 screen.note(f"≡ Summarised {screen.count(int(str(value['summarised'])), 'older message')}.")
 

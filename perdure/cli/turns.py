@@ -11,7 +11,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 import perdure
-from perdure.cli import asking, calls, following, hosting, options, outcome, screen, selection
+from perdure.cli import asking, calls, files, following, hosting, options, outcome, screen, selection
 from perdure.cli.options import FIRST_PAGE, Json, MaxCost, MaxSeconds, MaxSteps, MaxTokens, Paging, TurnId
 from perdure.cli.selection import LIVE, NO_FILTERS, NO_SELECTION, Filters, Selection
 from perdure.cli.signals import Signals
@@ -19,6 +19,8 @@ from perdure.errors import Conflict, InvalidRequest
 from perdure.types.turns import Page, Status, Turn
 
 app = App(name="turns")
+for place, command in enumerate((files.diff, files.undo, files.redo, files.apply), 20):
+    app.command(command, sort_key=place)
 
 TurnIds = Annotated[str, Parameter(help="The turns' ids. Leave them out to choose by filter.")]
 ApprovalId = Annotated[str | None, Parameter(help="The approval's id, if the turn has more than one.")]
@@ -104,6 +106,9 @@ async def resume(*turns: TurnIds, chosen: Selection = NO_SELECTION, json: Json =
 async def retry(
     *turns: TurnIds,
     chosen: Selection = NO_SELECTION,
+    from_step: Annotated[int | None, Parameter(help="Go back to before this step, and on in a fork.")] = None,
+    message: Annotated[str | None, Parameter(help="With --from-step: what to tell the model there.")] = None,
+    yes: Annotated[bool, Parameter(alias="-y", help="With --from-step: do not ask first.")] = False,
     model: Annotated[str | None, Parameter(help="Go on with this model.")] = None,
     max_steps: MaxSteps = None,
     max_tokens: MaxTokens = None,
@@ -114,9 +119,15 @@ async def retry(
     """Carry on paused turns, or failed ones as new turns. No finished step runs again."""
     # Old failures are retried only when they are asked for by name, never by `--all`.
     eligible: list[Status] = ["paused", "failed"] if chosen.names_failures() else ["paused"]
+    if from_step is not None and len(turns) != 1:
+        raise InvalidRequest("--from-step takes exactly one turn's id.")
     async with hosting.connect() as client:
+        if from_step is not None and not await files.may_go_back(client, turns[0], from_step, yes or chosen.dry_run):
+            return 1
         action = functools.partial(
             client.retry,
+            from_step=from_step,
+            message=message and options.message(message),
             model=model,
             max_steps=max_steps,
             max_tokens=max_tokens,

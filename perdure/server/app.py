@@ -8,7 +8,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi_offline import FastAPIOffline
 
 from perdure.client import Client
-from perdure.server import agui, chat, console, conversations, health, problems, tenants, turns
+from perdure.server import agui, chat, console, conversations, files, health, problems, tenants, turns
 from perdure.server.access import BEARER, RequireToken
 from perdure.server.limits import LimitRequests
 
@@ -20,7 +20,9 @@ def create_app(client: Client, token: str, leaving: asyncio.Event, *, api: bool)
     problems.handle_all(app)
 
     routers = (
-        [turns.router, conversations.router, tenants.router, agui.router, chat.router, health.status] if api else []
+        [turns.router, files.router, conversations.router, tenants.router, agui.router, chat.router, health.status]
+        if api
+        else []
     )
     for router in (*routers, health.metrics):
         app.include_router(router, dependencies=[BEARER], responses=problems.DOCUMENTED)

@@ -35,6 +35,8 @@ class Problem(BaseModel):
     status: int
     detail: str
     error: Omittable[dict[str, str]] = None
+    paths: Omittable[list[str]] = None
+    """The files that conflict."""
 
 
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
@@ -45,8 +47,10 @@ DOCUMENTED: dict[int | str, dict[str, Any]] = {
 }
 
 
-def problem(scope: Scope, status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
-    body = Problem(title=HTTPStatus(status).phrase, status=status, detail=clean(cut(detail, 4000)))
+def problem(
+    scope: Scope, status: int, detail: str, headers: Mapping[str, str] | None = None, paths: list[str] | None = None
+) -> Response:
+    body = Problem(title=HTTPStatus(status).phrase, status=status, detail=clean(cut(detail, 4000)), paths=paths)
     if scope["path"] in ("/v1/chat/completions", "/v1/models"):
         body.error = {"message": body.detail}  # all that OpenAI's clients show
     retry = {"Retry-After": "1"} if status in (429, 503) else {}
@@ -64,6 +68,8 @@ def status_of(error: errors.PerdureError) -> int:
 
 async def _answer(request: Request, error: Exception) -> Response:
     match error:
+        case errors.FileConflict():
+            return problem(request.scope, 409, str(error), paths=error.paths)
         case errors.PerdureError():
             return problem(request.scope, status_of(error), str(error))
         case RequestValidationError():

@@ -52,6 +52,10 @@ class Stopped(BaseModel):
 class Retry(Strict):
     """What to change for the new try."""
 
+    from_step: int | None = None
+    """Take the files and the conversation back to before this step, and go on in a fork."""
+    message: UserText | None = None
+    """With `from_step`: what to tell the model there."""
     model: Line | None = None
     max_steps: int | None = None
     max_tokens: int | None = None

@@ -27,9 +27,8 @@ _remembering = threading.Lock()
 class Ignores:
     def __init__(self, top: Path, stack: ExitStack) -> None:
         self.top, self._stack = top, stack
-        own = top / ".git"
-        self._own = top / _line(own).removeprefix("gitdir: ") if own.is_file() else own
-        self._exclude = self._own / _line(self._own / "commondir") / "info/exclude"
+        self._own, common = git_folders(top)
+        self._exclude = common / "info/exclude"
 
     @classmethod
     def around(cls, root: Path, stack: ExitStack) -> "Ignores":
@@ -96,6 +95,13 @@ class Ignores:
         watchdog.start()
         self._stack.callback(watchdog.cancel)
         return questions, answers
+
+
+def git_folders(top: Path) -> tuple[Path, Path]:
+    """A work tree's own, and the one that it shares with the repository's other work trees."""
+    own = top / ".git"
+    own = top / _line(own).removeprefix("gitdir: ") if own.is_file() else own
+    return own, own / _line(own / "commondir")
 
 
 def _fields(answers: IO[bytes], top: Path) -> Iterator[bytes]:

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from perdure.errors import FileConflict
+from perdure.errors import Conflict, FileConflict
 from perdure.snapshots import disk, trees
 from perdure.snapshots.objects import ALONE, GIT, Objects, Owner, replace
 from perdure.snapshots.trees import Change, Entry, is_file, is_folder
@@ -22,22 +22,29 @@ def carry_over(objects: Objects, root: Path, changes: Iterable[Change], owner: O
 
     What is to be written goes to a journal first. The same `name` again finishes that, until `forget`.
     """
-    journal = _journal(objects, owner, name)
-    if journal.exists():
-        rows = json.loads(journal.read_bytes())
+    journal = _journal(objects, owner)
+    if begun := unfinished(objects, owner):
+        if begun != name:
+            raise Conflict(f"An earlier `turns {begun}` of this turn was cut short. Run it again first.")
+        rows = json.loads(journal.read_bytes())["changes"]
         planned = [Change(path, old and Entry(*old), new and Entry(*new)) for path, old, new in rows]
-        left = _plan(objects, root, planned, resuming=True)
+        left = plan(objects, root, planned, resuming=True)
     else:
-        planned = left = _plan(objects, root, changes, resuming=False)
+        planned = left = plan(objects, root, changes)
         objects.pin(owner, *sparse_trees(objects, planned))
         journal.parent.mkdir(exist_ok=True)
-        replace(journal, json.dumps(planned).encode())
+        replace(journal, json.dumps({"name": name, "changes": planned}).encode())
     disk.write(objects, root, left, careful=True)
     return planned
 
 
-def forget(objects: Objects, owner: Owner, name: str) -> None:
-    _journal(objects, owner, name).unlink(missing_ok=True)
+def unfinished(objects: Objects, owner: Owner) -> str | None:
+    journal = _journal(objects, owner)
+    return json.loads(journal.read_bytes())["name"] if journal.exists() else None
+
+
+def forget(objects: Objects, owner: Owner) -> None:
+    _journal(objects, owner).unlink(missing_ok=True)
 
 
 def by_path(changes: Iterable[Change]) -> dict[str, list[Change]]:
@@ -78,7 +85,8 @@ def sparse_trees(objects: Objects, changes: Sequence[Change]) -> tuple[str, str]
     return trees.build(objects, old), trees.build(objects, new)
 
 
-def _plan(objects: Objects, root: Path, changes: Iterable[Change], *, resuming: bool) -> list[Change]:
+def plan(objects: Objects, root: Path, changes: Iterable[Change], *, resuming: bool = False) -> list[Change]:
+    """What to write so that the files as they are now have these changes too."""
     planned, clashes = {}, set()
     for path, hops in by_path(change for change in changes if not change.omission).items():
         now = wanted = disk.look(objects, root, path)
@@ -115,5 +123,5 @@ def _merge_lines(objects: Objects, *ids: str) -> str:
     return objects.put("blob", done.stdout)
 
 
-def _journal(objects: Objects, owner: Owner, name: str) -> Path:
-    return objects.folder / "journals" / f"{digest(*owner)}-{digest(name)}"
+def _journal(objects: Objects, owner: Owner) -> Path:
+    return objects.folder / "journals" / f"{digest(*owner)}.json"

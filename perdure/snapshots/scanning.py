@@ -32,6 +32,10 @@ Stamp = tuple[int, int, int, int]
 """A file's mode, size, inode and time of change. No program can set that time."""
 
 
+class PastTheLimit(NoSnapshot):
+    """The workspace is too large for snapshots."""
+
+
 class Folder(NamedTuple):
     """A folder as a snapshot found it. It is never changed, so snapshots share it."""
 
@@ -131,7 +135,7 @@ class _Walk:
             return self._folder(folder, "", known, ignores, rules, only)
 
     def _folder(self, fd: int, prefix: str, known: Folder, ignores: Ignores, rules: str, only: Sequence[str]) -> Folder:
-        stamps = _stamps(fd, [only[0], ".gitignore", ".git"] if only else os.listdir(fd))  # noqa: PTH208
+        stamps = _stamps(fd, [only[0], ".gitignore", ".git"] if only else os.listdir(fd))
         if prefix and ".git" in stamps:
             ignores = Ignores(self.root / prefix, self.stack)
             rules = digest(ignores.version(ignores.top))
@@ -223,7 +227,7 @@ class _Walk:
     def _count(self, files: int, size: int) -> None:
         self.files, self.size = self.files + files, self.size + size
         if self.files > MAX_FILES or self.size > MAX_BYTES:
-            raise NoSnapshot(
+            raise PastTheLimit(
                 f"The workspace has more than {MAX_FILES:,} files or {MAX_BYTES / 1024**3:g} GiB that git does not "
                 "ignore. Add to its .gitignore, or work in a smaller folder."
             )

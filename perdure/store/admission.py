@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import select
 
 from perdure.errors import Conflict, InvalidRequest
-from perdure.store import attachments, conversations, log, queue, requests, transcript, usage
+from perdure.store import attachments, conversations, copies, log, queue, requests, transcript, usage
 from perdure.store.schema import ConversationRow, RequestRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.text import digest, headline
@@ -164,11 +164,18 @@ def add(
 
 def _conversation(tx: Transaction, id: str, request: TurnRequest) -> ConversationRow | None:
     conversation = conversations.find(tx, id)
+    is_to_isolate = request.isolated and not (conversation and conversation.copy_id)
+    if is_to_isolate and request.ephemeral:
+        raise InvalidRequest("isolated: an ephemeral turn saves nothing, so it cannot have a private copy.")
+    if is_to_isolate and conversation and conversation.workspace:
+        raise Conflict(f"Conversation {id!r} already works in the workspace itself. Isolate a new one.")
     if request.ephemeral:
         return conversation
     conversation = conversation or conversations.create(tx, id, title=headline(request.message), source=request.source)
     if conversation.continued_in:
         raise Conflict(f"Conversation {id!r} was compacted into {conversation.continued_in!r}. Go on there.")
+    if is_to_isolate:
+        conversation.copy_id = copies.create(tx)
     conversation.agent = request.agent or conversation.agent
     if request.conversation_key and not conversation.key_hash and not conversation.is_fork:
         conversation.key_hash = digest(

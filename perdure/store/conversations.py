@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import select
 
 from perdure.errors import Conflict, NotFound
-from perdure.store import attachments, paging, transcript
+from perdure.store import attachments, copies, paging, transcript
 from perdure.store.schema import ConversationRow
 from perdure.store.transaction import Transaction
 from perdure.text import digest
@@ -65,14 +65,14 @@ def commit(tx: Transaction, conversation: ConversationRow, revision: int | None,
     if conversation.revision == revision:  # its lock makes the comparison and the swap one act
         conversation.revision, conversation.updated_at = conversation.revision + 1, time.time()
     else:
-        conversation = _fork(tx, conversation, new_id())
+        conversation = branch(tx, conversation, new_id())
     conversation.head = head
     return conversation
 
 
 def continue_into(tx: Transaction, old: ConversationRow, id: str, head: str | None) -> ConversationRow:
     """End `old`, and go on from the context at `head` in a new conversation that shares no rows with it."""
-    new = _offspring(tx, old, id, key_hash=old.key_hash, lineage=old.lineage or old.id)
+    new = _offspring(tx, old, id, key_hash=old.key_hash, copy_id=old.copy_id, lineage=old.lineage or old.id)
     context = transcript.context(tx, head)
     new.head, old.continued_in = transcript.append(tx, new.tree, None, context), new.id
     attachments.keep(tx, new.tree, attachments.of(context))
@@ -80,7 +80,7 @@ def continue_into(tx: Transaction, old: ConversationRow, id: str, head: str | No
 
 
 def fork(tx: Transaction, id: str, into: str) -> Conversation:
-    return get(tx, _fork(tx, row(tx, id), into).id)
+    return get(tx, branch(tx, row(tx, id), into).id)
 
 
 def get(tx: Transaction, id: str, *, context: bool = False) -> Conversation:
@@ -105,13 +105,18 @@ def page(tx: Transaction, source: str | None, limit: int, after: str | None) -> 
     return Page(items=[_summary(each) for each in rows], next=next)
 
 
-def _fork(tx: Transaction, parent: ConversationRow, id: str) -> ConversationRow:
+def branch(tx: Transaction, parent: ConversationRow, id: str) -> ConversationRow:
+    """The fork of an isolated conversation has a copy of its own."""
     shared = {"tree": parent.tree, "head": parent.head, "context_tokens": parent.context_tokens}
-    return _offspring(tx, parent, id, is_fork=True, **shared)
+    return _offspring(
+        tx, parent, id, is_fork=True, copy_id=parent.copy_id and copies.create(tx, parent.copy_id), **shared
+    )
 
 
 def _offspring(tx: Transaction, parent: ConversationRow, id: str, **columns: Any) -> ConversationRow:
-    inherited = {name: getattr(parent, name) for name in ("title", "source", "workspace", "agent", "project_prompt")}
+    inherited = {
+        name: getattr(parent, name) for name in ("title", "source", "workspace", "agent", "project_prompt", "notices")
+    }
     return create(tx, beside(parent.id, id), parent_id=parent.id, revision=1, **inherited, **columns)
 
 

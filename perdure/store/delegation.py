@@ -20,7 +20,7 @@ def accept(
     """The child is the agent that the call names, or else a copy of its parent that gives a plain answer."""
     asked = requests.row(tx, parent.id).body
     ids = {"turn_id": child_id(parent.id, order.call.key), "conversation_id": beside(parent.id, new_id())}
-    own = {**ids, "source": "tool", "agent": agent}
+    own = {**ids, "source": "tool", "agent": agent, "isolated": False}  # its plan has its parent's copy
     if agent:
         request = TurnRequest(message=task, **asked.model_dump(include=_INHERITED)).model_copy(update=own)
     else:
@@ -48,7 +48,7 @@ def _plan(tx: Transaction, parents: Plan, order: ToolOrder, agents: Plan | None)
         limits = agents.limits.model_copy(
             update={name: min(filter(None, two), default=0) for name, two in shares.items()}
         )
-        plan = agents.model_copy(update={"workspace": parents.workspace, "approval": parents.approval})
+        plan = agents.model_copy(update=parents.model_dump(include={"workspace", "approval", "copy_id"}))
     else:
         own = [name for name in parents.tools if name not in parents.declared]
         plan = parents.model_copy(update={"model": order.model, "tools": own, "output_schema": None})

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sqlalchemy import delete, select
 
 from perdure.errors import Conflict
-from perdure.store import attachments, conversations, leftovers, log, receipts, requests, tallies, transcript
+from perdure.store import attachments, conversations, copies, leftovers, log, receipts, requests, tallies, transcript
 from perdure.store.schema import (
     AskRow,
     BlobRow,
@@ -35,10 +35,13 @@ def delete_conversation(tx: Transaction, conversation_id: str) -> None:
     trees = {turn.tree for turn in turns}
     if conversation or not turns:  # an ephemeral turn has none
         trees.add(conversations.row(tx, conversation_id).tree)
+    copy_id = conversation.copy_id if conversation else None
     for id in {conversation_id, *(turn.conversation_id for turn in turns)}:
         tx.run(delete(ConversationRow).where(ConversationRow.id == id))
         tx.run(delete(SeenRow).where(SeenRow.owner == id))
     _delete_turns(tx, turns)
+    if copy_id:
+        copies.collect(tx, copy_id)
     for tree in sorted(trees):
         _collect(tx, tree)
 

@@ -113,6 +113,8 @@ def _save(tx: Transaction, turn: TurnRow, step: Step, messages: list[Message]) -
         saved = conversations.commit(tx, old, turn.base_revision, head)
         turn.conversation_id, turn.saved_revision = saved.id, saved.revision
     saved.context_tokens = step.context_tokens
+    if not turn.only_compacts:  # it began with them, and any since have come as steering
+        saved.notices = None
     return saved
 
 

@@ -155,6 +155,10 @@ def _take_conversation(tx: Transaction, turn: TurnRow, row: QueueRow) -> None:
     if conversation := tx.db.get(ConversationRow, turn.conversation_id):
         head, tokens = conversation.head, conversation.context_tokens
         turn.base_revision, turn.tree = conversation.revision, conversation.tree
+        if conversation.notices and not turn.only_compacts:
+            head = transcript.append(
+                tx, turn.tree, head, [Message(role="user", content="\n".join(conversation.notices))]
+            )
     if turn.has_message:
         request = tx.db.get_one(RequestRow, turn.id).body
         task = Message(role="user", content=request.message, attachments=request.attachments or None)

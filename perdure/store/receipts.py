@@ -13,6 +13,7 @@ from perdure.store.transaction import Sealed, Transaction
 from perdure.text import cut
 from perdure.types.events import Event, custom
 from perdure.types.messages import ToolResult
+from perdure.types.snapshots import Span
 from perdure.types.steps import Call, CallResult, Step
 from perdure.types.turns import LateResult
 from perdure.types.waits import OpenWait
@@ -45,6 +46,7 @@ class Permit(NamedTuple):
 
     arguments: str
     resumed: bool
+    span: Span | None
 
 
 def outcome(tx: Transaction, key: str) -> CallResult | OpenWait | None:
@@ -60,10 +62,11 @@ def start(
     attempt: str,
     recovery: Recovery,
     shown: dict[str, JsonValue],
+    span: Span | None = None,
 ) -> CallResult | OpenWait | Permit | None:
     """The call's outcome if it has one or must not run, None while a live worker runs it, or else leave to run it."""
     tx.check_live(turn_id)
-    receipt = mark_started(tx, turn_id, call, shown, worker=worker, attempt=attempt)
+    receipt = mark_started(tx, turn_id, call, shown, worker=worker, attempt=attempt, span=span)
     resumed = receipt is not None and receipt.attempt != attempt
     if receipt and (known := receipt.result or receipt.wait):
         return known
@@ -76,11 +79,11 @@ def start(
             told = UNKNOWN if fate == "dead" else MAY_BE_RUNNING
             return record(tx, turn_id, call, ToolResult(content=told, outcome="unknown"))
         receipt.worker = worker
-    return Permit(blobs.restore(tx, call.arguments, call.whole), resumed)
+    return Permit(blobs.restore(tx, call.arguments, call.whole), resumed, receipt.span if receipt else span)
 
 
 def mark_started(
-    tx: Transaction, turn_id: str, call: Call, shown: dict[str, JsonValue], **by: str
+    tx: Transaction, turn_id: str, call: Call, shown: dict[str, JsonValue], **by: str | Span | None
 ) -> ReceiptRow | None:
     """None the first time, and after that the receipt."""
     values = {"key": call.key, "turn_id": turn_id, "started_at": time.time(), **by}
@@ -88,6 +91,16 @@ def mark_started(
         return tx.db.get_one(ReceiptRow, call.key)
     log.append(tx, turn_id, custom("tool_started", toolCallId=call.key, **shown))
     return None
+
+
+def span_of(tx: Transaction, key: str) -> Span | None:
+    return tx.db.scalar(select(ReceiptRow.span).where(ReceiptRow.key == key))
+
+
+def close_span(tx: Transaction, key: str, span: Span | None) -> None:
+    """Even after the seal, so that what a stopped call did can be seen and undone."""
+    if span:
+        tx.run(update(ReceiptRow).where(ReceiptRow.key == key).values(span=span))
 
 
 def wait(tx: Transaction, turn_id: str, opened: OpenWait, progress: Sequence[Event]) -> CallResult | OpenWait:
@@ -101,13 +114,18 @@ def wait(tx: Transaction, turn_id: str, opened: OpenWait, progress: Sequence[Eve
     return receipt.result or receipt.wait or opened
 
 
-def finish(tx: Transaction, turn_id: str, call: Call, result: ToolResult, progress: Sequence[Event]) -> CallResult:
+def finish(
+    tx: Transaction, turn_id: str, call: Call, result: ToolResult, progress: Sequence[Event], span: Span | None = None
+) -> CallResult:
+    if span:
+        result = CallResult(**dict(result) | {"snapshot": span.after})
     try:
         tx.check_live(turn_id)
         first = record(tx, turn_id, call, result, progress)
     except Sealed:
         receipt = tx.db.get(ReceiptRow, call.key)
         first = (receipt and receipt.result) or CallResult(content="", outcome="interrupted")
+    close_span(tx, call.key, span)
     if first.outcome in _OPEN_ENDED and result.outcome not in _OPEN_ENDED:
         finish_late(tx, turn_id, call, result)
     return first

@@ -34,9 +34,10 @@ def pin(tx: Transaction, turn: TurnRow, request: RequestRow, plan: Plan) -> None
     """A conversation keeps the workspace of its first turn."""
     conversation = tx.db.get(ConversationRow, turn.conversation_id)
     if conversation and conversation.workspace:
-        plan = plan.model_copy(update={"workspace": conversation.workspace})
+        plan = plan.model_copy(update={"workspace": conversation.workspace, "copy_id": conversation.copy_id})
     elif conversation and not turn.ephemeral:
-        conversation.workspace = plan.workspace
+        conversation.workspace, conversation.copy_id = plan.workspace, conversation.copy_id or plan.copy_id
+        plan = plan.model_copy(update={"copy_id": conversation.copy_id})
     request.plan = plan
 
 

@@ -11,6 +11,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 from perdure.types.agents import Catalogue
 from perdure.types.messages import Usage
 from perdure.types.payloads import ModelResult, Plan
+from perdure.types.snapshots import Span
 from perdure.types.steps import CallResult, Step
 from perdure.types.turns import EndReason, LateResult, PauseReason, Status, TurnRequest
 from perdure.types.waits import OpenWait
@@ -90,6 +91,10 @@ class ConversationRow(Row):
     revision: Mapped[int] = mapped_column(default=0)
     context_tokens: Mapped[int] = mapped_column(default=0)
     workspace: Mapped[str | None]
+    copy_id: Mapped[str | None] = mapped_column(index=True)
+    """Set if it is isolated."""
+    notices: Mapped[list[str] | None] = mapped_column(Json(list[str]))
+    """What the model is to be told as the next turn begins."""
     agent: Mapped[str | None]
     project_prompt: Mapped[str | None] = mapped_column(deferred=True)
     """The default system prompt, as it was when a turn first needed it."""
@@ -245,6 +250,35 @@ class ReceiptRow(Row):
     wait: Mapped[OpenWait | None]
     """The tool has done its part, and the result is to come from outside."""
     result: Mapped[CallResult | None]
+    span: Mapped[Span | None] = mapped_column(Json(Span))
+    undone_at: Mapped[float | None]
+
+
+class CopyRow(Row):
+    """An isolated conversation's private copy of its workspace."""
+
+    __tablename__ = "copies"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    family: Mapped[str] = mapped_column(index=True)
+    """Shared with the copies of its forks."""
+    snapshot: Mapped[str | None]
+    """None until its first tool call."""
+    applied: Mapped[str | None]
+    """What the workspace already has of it: at first, the snapshot that it began with."""
+    is_full: Mapped[bool]
+
+
+class PackRow(Row):
+    """A git pack of what a copy's snapshot adds to an earlier one."""
+
+    __tablename__ = "packs"
+
+    family: Mapped[str] = mapped_column(primary_key=True)
+    snapshot: Mapped[str] = mapped_column(primary_key=True)
+    since: Mapped[str | None]
+    size: Mapped[int]
+    data: Mapped[bytes]
 
 
 class InboxRow(Row):

@@ -68,6 +68,9 @@ class Plan(BaseModel, frozen=True):
     describes_project: bool = False
     """Whether the conversation's own description of the project is yet to replace `system_prompt`."""
     ephemeral: bool = False
+    snapshots: bool = False
+    copy_id: str | None = None
+    """The private copy of `workspace` in which an isolated conversation works."""
     depth: int = 0
     """How many turns are above a delegated one."""
     # The rest is known once the turn has its conversation.

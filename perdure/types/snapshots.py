@@ -13,6 +13,21 @@ Omission = Literal["ignored", "private", "too_large", "special", "unreadable", "
 _DOCUMENTED = ConfigDict(use_attribute_docstrings=True)
 
 
+class Span(BaseModel, frozen=True):
+    """The snapshots around one call, in its receipt."""
+
+    before: str | None = None
+    after: str | None = None
+    path: str | None = None
+    """Set for a file tool, which can change nothing else."""
+    gap: str | None = None
+    """Why one of them is missing."""
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.after or self.gap)
+
+
 class FileDiff(BaseModel, frozen=True):
     """One changed file or link. A renamed one is deleted and added."""
 

@@ -45,6 +45,8 @@ class CallResult(ToolResult, frozen=True):
     """Of the whole content."""
     usage: Omittable[Usage] = None
     """What a delegated task spent."""
+    snapshot: Omittable[str] = None
+    """Of the files after the call."""
 
     @property
     def tokens(self) -> int:
@@ -94,6 +96,13 @@ class Step(BaseModel, frozen=True):
     usage: Usage = Usage()
     """The turn's, less that of the children in `results`."""
     context_tokens: int = 0
+    snapshot: Omittable[str] = None
+    """The turn's newest, from the steps before this one."""
+
+    @property
+    def newest_snapshot(self) -> str | None:
+        taken = [result.snapshot for call in self.calls if (result := self.results.get(call.key)) and result.snapshot]
+        return taken[-1] if taken else self.snapshot
 
     @property
     def calls(self) -> list[Call]:
@@ -122,12 +131,13 @@ class Step(BaseModel, frozen=True):
 
     def as_checkpoint(self) -> Checkpoint:
         if self.reply is None:
-            return Checkpoint(iteration=self.iteration, head=self.head)
+            return Checkpoint(iteration=self.iteration, head=self.head, snapshot=self.snapshot)
         tool_calls = [call.tool_call for call in self.calls]
         return Checkpoint(
             phase="awaiting_tools" if tool_calls else "final_response",
             iteration=self.iteration,
             head=self.head,
+            snapshot=self.newest_snapshot,
             assistant_message=Message(role="assistant", content=self.reply.text, tool_calls=tool_calls or None),
             completed_tool_results=[each.message for each in self.result_messages()],
             pending_tool_calls=[call.tool_call for call in self.pending],

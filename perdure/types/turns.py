@@ -124,6 +124,8 @@ class TurnRequest(BaseModel, frozen=True):
     """Narrows the worker's tools to these."""
     workspace: Line | None = None
     """A folder under the configured workspace."""
+    isolated: bool = False
+    """Work in a private copy of the workspace, until `apply`. A conversation remembers it."""
     approval: Literal["ask", "auto"] | None = None
     """`auto` waives every `ask` approval of this turn, but none that needs an operator."""
     for_end_user: bool = False
@@ -189,6 +191,8 @@ class Checkpoint(BaseModel, frozen=True):
     iteration: int = 0
     head: str | None = None
     """The hash of the transcript's last message."""
+    snapshot: str | None = None
+    """The id of the workspace's files after the newest call that could change them."""
     assistant_message: Message | None = None
     completed_tool_results: list[Message] = []
     pending_tool_calls: list[ToolCall] = []

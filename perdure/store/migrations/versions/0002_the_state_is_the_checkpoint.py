@@ -44,6 +44,12 @@ def upgrade() -> None:
         "UPDATE turns SET usage = '{' || " + " || ',' || ".join(f"""'"{n}": ' || {n}""" for n in _USAGE) + " || '}'"
     )
 
+    for table, name in (("conversations", "copy_id"), ("conversations", "notices"), ("receipts", "span")):
+        op.add_column(table, sa.Column(name, Text))
+    op.add_column("receipts", sa.Column("undone_at", Double))
+    op.create_index("ix_conversations_copy_id", "conversations", ["copy_id"])
+    _table("copies", {"id": Text}, {"family": Text, "is_full": Boolean}, {"snapshot": Text, "applied": Text}, "family")
+    _table("packs", {"family": Text, "snapshot": Text}, {"size": BigInteger, "data": LargeBinary}, {"since": Text})
     _table("blobs", {"hash": Text, "owner": Text}, {"data": LargeBinary}, {}, "owner")
     _table("seen", {"owner": Text, "path": Text}, {"version": Text}, {})
     place = {"number": BigInteger, "round": BigInteger, "task_queue": Text, "place": Text, "idle": Boolean}
