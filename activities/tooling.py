@@ -13,6 +13,7 @@ from perdure.types.agents import Catalogue
 from perdure.types.messages import ToolSpec
 from perdure.types.payloads import Failure, Plan
 from perdure.types.tenants import local
+from perdure.types.turns import sandbox_id
 
 _ASK_ANOTHER_AFTER = 0.1
 
@@ -68,6 +69,7 @@ def context(services: Services, plan: Plan, turn_id: str, key: str, **more: Any)
         tenant=plan.tenant,
         turn_id=local(turn_id),
         conversation_id=local(plan.conversation_id),
+        sandbox_id=sandbox_id(turn_id, plan.conversation_id, plan.tree, plan.ephemeral),
         metadata=plan.metadata,
         workspace=root_of(services.settings, plan),
         settings=services.settings,

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     )
     from perdure.settings import Settings
     from perdure.tools import Agent, Tool, ToolContext, ToolError, TransientError, Wait, tool
+    from perdure.types.changes import Change
     from perdure.types.conversations import Conversation
     from perdure.types.events import Event
     from perdure.types.messages import Message
@@ -42,6 +43,7 @@ _MODULES = [
     "settings",
     "attachments",
     "types.turns",
+    "types.changes",
     "types.conversations",
     "types.events",
     "types.snapshots",
@@ -54,6 +56,7 @@ __all__ = [
     "Agent",
     "Approval",
     "Attachment",
+    "Change",
     "Client",
     "Conflict",
     "Conversation",

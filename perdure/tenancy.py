@@ -37,6 +37,9 @@ _IDS = {
     "run_id",
 }
 
+_THE_OPERATORS = ("ensure_worker", "has_work")
+"""They are about the whole task queue."""
+
 _END_USERS_MAY: dict[str, set[str] | None] = {
     **dict.fromkeys(("turn", "turns", "result", "events", "request_of", "conversation", "conversations", "attachment")),
     **dict.fromkeys(("offers", "check", "send", "stop", "answer")),
@@ -78,6 +81,8 @@ class Confined(Client):
 
     async def _enter(self, method: str, given: dict[str, Any]) -> Callable[[], Any]:
         """The inner client's method, with the arguments that it is to get."""
+        if method in _THE_OPERATORS:
+            raise Forbidden(f"A tenant may not use `{method}`. Call it on the client that the tenant came from.")
         inner = copy.copy(self._client)
         inner._store = inner._store.confined(self.name, by_end_user=self.user is not None)
         if self.user:

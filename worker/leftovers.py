@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,6 +14,8 @@ from perdure.settings import Settings
 from perdure.snapshots import collecting
 from perdure.store import Store, leftovers
 from perdure.store.schema import LeftoverRow
+from perdure.tools import sandbox
+from perdure.tools.removal import remove_folder
 from perdure.types.tenants import TENANTS_MARKER
 
 AT_ONCE = 16
@@ -85,15 +86,12 @@ class Janitor:
 
     def _forget(self, rows: Sequence[LeftoverRow]) -> None:
         tools.forget(self._settings, [key for row in rows for key in row.traces.call_keys])
+        for id in {row.traces.sandbox for row in rows}:
+            sandbox.forget(self._settings, id)
 
 
 def _remove(folder: Path) -> None:
-    """Package managers leave folders that their owner may not write, and so could not empty."""
     try:
-        for parent, names, _ in os.walk(folder):
-            for path in (Path(parent, name) for name in names):
-                if not path.is_symlink():
-                    path.chmod(0o700)
-        shutil.rmtree(folder)
+        remove_folder(folder)
     except OSError as error:
         raise Conflict(f"Cannot remove {error.filename}: {error.strerror}. Mend that, and erase again.") from None

@@ -41,7 +41,8 @@ class Planner:
             raise InvalidRequest(f"max_cost: the price of {unpriced[0]!r} is unknown. {fix}")
         specs, declared = _tools(catalogue, agent, request)
         tenant = tenant_of(request.conversation_id or "")
-        withheld = _COMMAND_TOOLS if request.for_end_user else set()
+        is_sandboxed = "sandbox" in (request.approval, settings.approval)
+        withheld = _COMMAND_TOOLS if request.for_end_user and not is_sandboxed else set()
         specs = {name: spec for name, spec in specs.items() if name not in withheld}
         has_prompt = (request.system_prompt, agent.system_prompt) != (None, None)
         has_files = "read_file" in catalogue.tools_for(request.agent) and (
@@ -64,6 +65,11 @@ class Planner:
             output_is_the_agents=request.output_schema is None and self._has_type(request.agent, agent),
             workspace=self._workspace(tenant, request.workspace or "."),
             approval="waived" if request.approval == "auto" else request.approval or settings.approval,
+            sandbox=is_sandboxed,
+            allow=settings.allow,
+            deny=settings.deny,
+            outlets=settings.outlets,
+            origin=request.origin,
             snapshots=settings.snapshots and ("snapshots" in settings.model_fields_set or self._has_writers(specs)),
             metadata=request.metadata,
             limits=Limits(

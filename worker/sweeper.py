@@ -11,8 +11,9 @@ from perdure.activities.services import Services
 from perdure.cluster import Cluster
 from perdure.errors import PerdureError
 from perdure.snapshots import collecting
-from perdure.store import deletion, ending, leftovers, sweep, tallies
+from perdure.store import changes, deletion, ending, leftovers, sweep, tallies
 from perdure.types.payloads import Ending
+from perdure.worker import origins, rescue
 from perdure.worker.leftovers import Janitor
 
 EVERY = 2
@@ -31,6 +32,7 @@ async def sweep_forever(services: Services, cluster: Cluster) -> None:
     prune_every = min(PRUNE_EVERY, settings.event_retention, settings.conversation_retention or PRUNE_EVERY)
     async with asyncio.TaskGroup() as chores:
         chores.create_task(_repeat(lambda: _sweep(services, cluster), EVERY))
+        chores.create_task(_repeat(rescue.Rescuer(services, cluster).look, rescue.EVERY))
         chores.create_task(_repeat(janitor.clear, EVERY))
         chores.create_task(_repeat(lambda: _prune(services), max(prune_every, 1)))
 
@@ -50,6 +52,11 @@ async def take_over(services: Services, cluster: Cluster) -> None:
     """Before a worker polls: start anew each workflow that format 1 began, so that none is replayed by this code."""
     for turn_id in await services.store.read(sweep.not_begun, services.route):
         await cluster.take_over(turn_id)
+
+
+async def prune_origins(services: Services) -> None:
+    if (services.settings.home / "origins").exists():
+        await asyncio.to_thread(origins.prune, services.settings, await services.store.read(sweep.origins_in_use))
 
 
 async def _sweep(services: Services, cluster: Cluster) -> None:
@@ -85,7 +92,9 @@ async def _check(services: Services, cluster: Cluster, suspect: sweep.Suspect, *
 async def _prune(services: Services) -> None:
     while await services.store.write(deletion.prune, 20) or await services.store.write(deletion.delete_idle):
         await asyncio.sleep(0.05)
+    await services.store.write(changes.prune)
     await services.store.write(leftovers.prune)
     await services.store.write(tallies.fold)
+    await prune_origins(services)
     await collecting.collect(services.settings, services.store)
     await asyncio.to_thread(tools.prune, services.settings, services.settings.event_retention)

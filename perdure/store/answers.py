@@ -10,8 +10,9 @@ from perdure.errors import Conflict, Forbidden, InvalidRequest, NotFound, QueueF
 from perdure.store import blobs, requests, waits
 from perdure.store.schema import InboxRow, TurnRow
 from perdure.store.transaction import Transaction
+from perdure.types.payloads import Plan
 from perdure.types.schemas import violation
-from perdure.types.steps import INLINE_CHARS
+from perdure.types.steps import INLINE_CHARS, Call
 from perdure.types.turns import is_id
 from perdure.types.waits import MAX_EARLY_ANSWERS, OpenWait, Resolution, answer_key
 
@@ -21,7 +22,7 @@ def approve(tx: Transaction, turn_id: str, given: Resolution) -> None:
     asker, wait = _asker(tx, turn_id, given.key)
     first: Resolution | None
     if wait and wait.kind == "approval" and wait.call:
-        if tx.by_end_user and (wait.call.approval == "operator" or wait.call.tool == "shell"):
+        if tx.by_end_user and not _is_the_users(wait.call, requests.row(tx, asker.id).plan):
             raise Forbidden("Only an operator can answer this approval.")
         if wait.deadline and wait.deadline < time.time():  # and no worker was up to see it pass
             given, wanted = Resolution(key=given.key, expired=True), given
@@ -73,6 +74,11 @@ def expire(tx: Transaction, turn_id: str) -> bool:
     for wait, each in sorted(timed, key=lambda found: found[0].deadline or 0)[:1]:
         waits.answer(tx, each, Resolution(key=wait.key, expired=True))
     return bool(timed)
+
+
+def _is_the_users(call: Call, plan: Plan | None) -> bool:
+    """Whether an end user may answer. The turn may be one that the operator started, and so ask about any command."""
+    return not (call.approval == "operator" or call.concern or (call.tool == "shell" and not (plan and plan.sandbox)))
 
 
 def _asker(tx: Transaction, turn_id: str, key: str) -> tuple[TurnRow, OpenWait | None]:

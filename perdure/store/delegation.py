@@ -11,7 +11,7 @@ from perdure.types.tenants import beside, local
 from perdure.types.turns import TurnRequest, new_id
 from perdure.types.waits import Resolution, child_id
 
-_INHERITED = {"ephemeral", "metadata", "workspace", "approval", "for_end_user"}
+_INHERITED = {"origin", "ephemeral", "metadata", "workspace", "approval", "for_end_user"}
 
 
 def accept(
@@ -48,7 +48,8 @@ def _plan(tx: Transaction, parents: Plan, order: ToolOrder, agents: Plan | None)
         limits = agents.limits.model_copy(
             update={name: min(filter(None, two), default=0) for name, two in shares.items()}
         )
-        plan = agents.model_copy(update=parents.model_dump(include={"workspace", "approval", "copy_id"}))
+        inherited = parents.model_dump(include={"workspace", "approval", "allow", "deny", "copy_id"})
+        plan = agents.model_copy(update=inherited | {"sandbox": parents.sandbox or agents.sandbox})
     else:
         own = [name for name in parents.tools if name not in parents.declared]
         plan = parents.model_copy(update={"model": order.model, "tools": own, "output_schema": None})

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sqlalchemy import delete, select
 
 from perdure.errors import Conflict
-from perdure.store import attachments, conversations, copies, leftovers, log, receipts, requests, tallies, transcript
+from perdure.store import attachments, changes, conversations, copies, leftovers, log, receipts, requests, tallies, transcript
 from perdure.store.schema import (
     AskRow,
     BlobRow,
@@ -106,6 +106,7 @@ def _delete_turns(tx: Transaction, turns: Sequence[TurnRow]) -> None:
         some = turns[start : start + _TURNS_A_STATEMENT]
         ids = [turn.id for turn in some]
         leftovers.add(tx, some)
+        changes.forget(tx, ids)
         _drop_working_records(tx, ids)
         for column in (EventRow.turn_id, RequestRow.turn_id, TurnRow.id):
             tx.run(delete(column.class_).where(column.in_(ids)))

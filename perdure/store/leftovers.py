@@ -10,6 +10,7 @@ from sqlalchemy import delete, select, update
 from perdure.store.schema import LeftoverRow, ReceiptRow, Traces, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.text import digest
+from perdure.types.turns import sandbox_id
 
 TRY_AGAIN_AFTER = 30
 KEPT_FOR = 30 * 86_400
@@ -22,7 +23,12 @@ def add(tx: Transaction, turns: Sequence[TurnRow]) -> None:
     for turn_id, key in tx.run(receipts):
         keys[turn_id].append(key)
     for turn in turns:
-        traces = Traces(call_keys=keys[turn.id], turn=digest(turn.id), conversation=digest(turn.conversation_id))
+        traces = Traces(
+            call_keys=keys[turn.id],
+            turn=digest(turn.id),
+            conversation=digest(turn.conversation_id),
+            sandbox=sandbox_id(turn.id, turn.conversation_id, turn.tree, turn.ephemeral),
+        )
         where = {"turn_id": turn.id, "tenant": turn.tenant, "namespace_id": turn.namespace_id, "due_at": time.time()}
         tx.db.add(LeftoverRow(id=secrets.token_hex(12), traces=traces, **where))
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import ColumnElement, func, or_, select
+from sqlalchemy import ColumnElement, bindparam, func, or_, select
 from sqlalchemy.orm import aliased
 
 from perdure.store import log, paging, queue, receipts, requests, waits, workers
-from perdure.store.schema import ConversationRow, LabelRow, RequestRow, TurnRow
+from perdure.store.schema import ChangeRow, ConversationRow, DeliveryRow, LabelRow, RequestRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.types.turns import Page, ServiceStatus, Status, Turn, TurnFilter
 
@@ -15,6 +15,7 @@ _OWN = [
     *("created_at", "started_at", "ended_at", "retry_of", "parent_id", "followed_by"),
 ]
 _SHOWN = ["status", "pause_reason", "error", "next_retry_at"]
+_METADATA = select(RequestRow.caller_metadata).where(RequestRow.turn_id == bindparam("turn"))
 
 
 def has_ended(tx: Transaction, turn_id: str) -> bool:
@@ -33,12 +34,13 @@ def view(tx: Transaction, turn: TurnRow) -> Turn:
     return Turn(
         **{name: getattr(turn, name) for name in _OWN},
         **{name: getattr(shown, name) for name in _SHOWN},
-        metadata=tx.db.scalars(select(RequestRow.caller_metadata).where(RequestRow.turn_id == turn.id)).one(),
+        metadata=tx.run(_METADATA, {"turn": turn.id}).scalar_one(),
         usage=sum((each.usage for each in members[1:]), turn.usage),
         approvals=[approval for each in members for approval in waits.approvals(tx, each)],
         questions=[question for each in members for question in waits.questions(each)],
         wakes_at=waits.wakes_at(turn),
         checkpoint=None if turn.end_reason else receipts.catch_up(tx, turn).as_checkpoint(),
+        no_worker=not (turn.end_reason or workers.count(tx, turn.task_queue)),
         last_event_id=log.last(tx, turn.id),
         late_results=[late for each in members for late in each.late_results or ()],
     )
@@ -72,6 +74,8 @@ def page(tx: Transaction, wanted: TurnFilter, limit: int, after: str | None) -> 
 
 
 def service_status(tx: Transaction, temporal_address: str, temporal_ui_url: str | None) -> ServiceStatus:
+    undelivered = select(func.count()).select_from(DeliveryRow).join(ChangeRow, ChangeRow.number == DeliveryRow.number)
+    failed = select(DeliveryRow.outlet + ": " + DeliveryRow.error).where(DeliveryRow.error.is_not(None))
     return ServiceStatus(
         temporal_address=temporal_address,
         temporal_ui_url=temporal_ui_url,
@@ -81,6 +85,8 @@ def service_status(tx: Transaction, temporal_address: str, temporal_ui_url: str 
         max_concurrent=tx.settings.max_concurrent,
         max_pending=tx.settings.max_pending,
         oldest_wait=queue.oldest_wait(tx),
+        undelivered=tx.db.scalars(undelivered.where(*tx.ours(ChangeRow.tenant))).one(),
+        delivery_error=None if tx.tenant else tx.db.scalar(failed.order_by(DeliveryRow.number).limit(1)),
     )
 
 

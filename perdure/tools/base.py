@@ -85,6 +85,8 @@ class ToolContext(Generic[Deps]):
     """Whether an earlier attempt had started this call."""
     seen: Seen = field(default_factory=SeenInMemory)
     """What the model has seen of each file in this conversation. The file tools keep it."""
+    sandbox_id: str = field(default="default", repr=False)
+    """perdure's own: the sandboxed commands with the same one share a network and a temporary folder."""
     on_late: Callable[[ToolResult], None] = field(default=lambda result: None, repr=False)
     """perdure's own: takes the result of a sync tool that ran on past a stop or its timeout."""
 

@@ -6,6 +6,7 @@ one turn.
 
 import json
 from datetime import timedelta
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, JsonValue, model_validator
@@ -17,10 +18,11 @@ from perdure.types.tenants import local
 from perdure.types.turns import Answer, EndReason, PauseReason, Status, TurnRequest
 from perdure.types.waits import OpenWait, Resolution
 
-# How soon a dead worker's turns go on elsewhere: whichever of the two timeouts it was in, and a second more.
-HEARTBEAT_TIMEOUT = timedelta(seconds=8)
-HEARTBEAT_EVERY = timedelta(seconds=4)
-TASK_TIMEOUT = timedelta(seconds=5)
+HEARTBEAT_TIMEOUT = timedelta(seconds=30)
+"""For an attempt that is lost while its worker lives. Those of a lost worker are failed by the others, far sooner."""
+HEARTBEAT_EVERY = timedelta(seconds=20)
+TASK_TIMEOUT = timedelta(seconds=2)
+"""No client can fail a workflow task, so one that dies with its worker waits this long."""
 
 SEARCH_ATTRIBUTES = ("PerdureConversation", "PerdureStatus")
 ACCEPTED = "perdure_accepted"
@@ -51,7 +53,7 @@ class Plan(BaseModel, frozen=True):
     system_prompt: str
     tools: list[str]
     workspace: str
-    approval: Literal["ask", "auto", "waived"]
+    approval: Literal["ask", "auto", "waived", "sandbox"]
     metadata: dict[str, JsonValue]
     limits: Limits
     tenant: str | None = None
@@ -68,6 +70,12 @@ class Plan(BaseModel, frozen=True):
     describes_project: bool = False
     """Whether the conversation's own description of the project is yet to replace `system_prompt`."""
     ephemeral: bool = False
+    sandbox: bool = False
+    allow: list[str] = []
+    deny: list[str] = []
+    outlets: list[str] = []
+    """Those that are told of its changes."""
+    origin: str | None = None
     snapshots: bool = False
     copy_id: str | None = None
     """The private copy of `workspace` in which an isolated conversation works."""
@@ -83,7 +91,8 @@ class Plan(BaseModel, frozen=True):
     @property
     def has_free_shell(self) -> bool:
         """Whether commands run outside the sandbox with nobody asked."""
-        return "shell" in self.tools and self.approval in ("auto", "waived")
+        by_rule = not self.sandbox and any(fnmatchcase("shell", rule.partition("(")[0].strip()) for rule in self.allow)
+        return "shell" in self.tools and (self.approval in ("auto", "waived") or by_rule)
 
     def pruned(self) -> "Plan":
         """Less the specs that a worker can supply."""
@@ -112,6 +121,7 @@ class TurnInput(TurnRequest, frozen=True):
         return cls(
             message=cut(request.message, INLINE_CHARS),
             conversation_id=request.conversation_id and local(request.conversation_id),
+            origin=request.origin,
         )
 
 

@@ -4,12 +4,13 @@ import json
 import re
 import secrets
 from datetime import datetime
-from typing import Annotated, Generic, Literal, TypeVar, get_args
+from typing import Annotated, Any, Generic, Literal, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue
+from pydantic.json_schema import SkipJsonSchema
 
-from perdure.text import clean
-from perdure.types.messages import AttachmentRef, Message, ToolCall, ToolSpec, Usage
+from perdure.text import clean, digest
+from perdure.types.messages import AttachmentRef, Message, Omittable, ToolCall, ToolSpec, Usage
 from perdure.types.schemas import checked
 from perdure.types.tenants import TENANT_NAME, local
 
@@ -34,6 +35,11 @@ def is_id(text: str) -> bool:
 def is_stored_id(text: str) -> bool:
     """An id, perhaps after its tenant."""
     return is_id(local(text)) and ("/" not in text or bool(re.fullmatch(TENANT_NAME, text.partition("/")[0])))
+
+
+def sandbox_id(turn_id: str, conversation_id: str, tree: str, ephemeral: bool) -> str:
+    """A conversation's turns share a sandbox. The tree tells it from that of a deleted one with the same id."""
+    return digest(turn_id if ephemeral else conversation_id, tree)
 
 
 def new_id(text: str = "") -> str:
@@ -126,8 +132,8 @@ class TurnRequest(BaseModel, frozen=True):
     """A folder under the configured workspace."""
     isolated: bool = False
     """Work in a private copy of the workspace, until `apply`. A conversation remembers it."""
-    approval: Literal["ask", "auto"] | None = None
-    """`auto` waives every `ask` approval of this turn, but none that needs an operator."""
+    approval: Literal["ask", "auto", "sandbox"] | None = None
+    """`auto` waives this turn's `ask` approvals, but none that needs an operator. `sandbox` confines it instead."""
     for_end_user: bool = False
     """Its user approves their own calls, so it gets `shell` only in the sandbox. An end user's token sets this."""
     max_steps: Budget | None = None
@@ -135,6 +141,12 @@ class TurnRequest(BaseModel, frozen=True):
     max_seconds: Annotated[float, Field(ge=0, le=10**9)] | None = None
     max_cost: Annotated[float, Field(ge=0, le=10**9)] | None = None
     """In dollars, with the turn's children. It is refused for a model with no price."""
+    origin: SkipJsonSchema[Omittable[Id]] = None
+    """perdure's own: names the folder, settings and environment of the turn's terminal, which are in the home."""
+
+    def choices(self) -> dict[str, Any]:
+        """As arguments for `Client.start`."""
+        return {name: value for name, value in self if name != "origin"}
 
 
 class Approval(BaseModel, frozen=True):
@@ -252,6 +264,8 @@ class Turn(BaseModel, frozen=True):
     """The turn made from steering messages that came too late for this one."""
     last_event_id: int
     """The newest event in this turn's log: follow from here to see only what happens next."""
+    no_worker: bool = False
+    """Whether it is unfinished, and no worker is there to carry it on."""
     late_results: list[LateResult] = []
     commands: list[Command] = []
     """Those in the background that this process's home knows of."""
@@ -292,3 +306,7 @@ class ServiceStatus(BaseModel, frozen=True):
     max_pending: int
     oldest_wait: float
     """Seconds since the oldest pending turn was accepted."""
+    undelivered: int = 0
+    """Deliveries that `notify` or the webhook has yet to take."""
+    delivery_error: str | None = None
+    """Why the oldest of those that have failed did. The outlets are the operator's, so a tenant is not told."""

@@ -72,6 +72,21 @@ async def test_after_an_erasure_no_marker_is_anywhere_and_the_other_tenant_is_wh
         assert len(await eventually(histories_are_gone, seconds=150)) == len(erased) + 1
 
 
+async def test_changes_deliveries_and_the_sandboxs_files_go_too(sql, project, model):
+    keep = "mkdir /tmp/cache && echo GONE > /tmp/cache/a && chmod 500 /tmp/cache"
+    model.script(*[call("shell", command=keep), say("GONE")] * 2)
+    async with project.client(approval="sandbox", notify="false") as client:
+        ada = client.tenant("ada")
+        for each in (client, ada):
+            await finish(each, conversation_id="c")
+        assert len(files_with("GONE", project.home / "sandboxes")) == 2
+        assert [(await each.status()).undelivered for each in (client, ada)] == [2, 1]
+        await client.delete_conversation("c")
+        assert len(files_with("GONE", project.home / "sandboxes")) == (await client.status()).undelivered == 1
+        await ada.erase()
+        assert "GONE" not in everything(sql) and "ada/" not in everything(sql) and not files_with("GONE", project.home)
+
+
 async def test_another_worker_clears_its_own_home(project, model):
     model.respond, other = respond, project.root / "other"
     async with project.client(worker=False) as client:

@@ -41,6 +41,7 @@ ROUTES = {
     "POST /v1/turns/{turn_id}/apply": (404, False, None),
     "POST /v1/turns/{turn_id}/commands/{command_id}/stop": (404, False, None),
     "POST /v1/turns/{turn_id}/stop": (404, True, None),
+    "GET /v1/changes": (OWN_IDS, False, None),
     "GET /v1/conversations": (OWN_IDS, True, None),
     "GET /v1/conversations/{conversation_id}": (404, True, None),
     "GET /v1/conversations/{conversation_id}/attachments/{hash}": (404, True, None),
@@ -71,6 +72,7 @@ OTHER_METHODS = {
     *("run", "answer", "model_of", "stop_command", "shutdown", "resume", "retry"),
     *("diff", "patch", "undo", "redo", "apply", "lasting_calls"),
     *("fork", "compact", "delete_conversation", "erase", "usage", "status", "tally"),
+    *("changes", "ensure_worker", "has_work"),
 }
 
 
@@ -109,7 +111,7 @@ async def attempt(client, name, ids):
     try:
         result = method(**{name: values[name] for name in wanted if name in values})
         if inspect.isasyncgen(result):
-            async with aclosing(result), asyncio.timeout(1):
+            async with aclosing(result), asyncio.timeout(1 if ids else 60):
                 return await anext(result)
         return await result if inspect.isawaitable(result) else result
     except (perdure.PerdureError, TimeoutError) as error:
@@ -145,6 +147,16 @@ async def test_no_method_finds_another_tenants_ids(client, ids):
             result = await attempt(bob, name, each)
             assert isinstance(result, perdure.NotFound) if looks_up else SECRET not in repr(result), name
     assert await client.tenant(ids["name"]).turn("t") == before
+
+
+async def test_the_feed_has_only_the_tenants_own_changes_under_its_own_ids(http, client, ids):
+    bob = client.tenant(name := f"bob-{ids['name']}")
+    await finish(bob, turn_id="t")
+    change = await attempt(bob, "changes", {})
+    assert (change.turn.id, change.turn.tenant, change.type) == ("t", name, "turn.ended")
+    async with http.stream("GET", "/v1/changes", headers={"Perdure-Tenant": name}) as reply:
+        assert await anext(reply.aiter_lines()) == f"id: {change.id}"
+    assert (await attempt(client, "changes", {})).turn.id == f"{ids['name']}/t"
 
 
 async def test_an_end_user_may_only_talk_steer_stop_and_answer(http, client, ids):

@@ -35,6 +35,8 @@ def upgrade() -> None:
     for table, name in (("conversations", "agent"), ("turns", "agent"), ("receipts", "wait"), ("workers", "catalogue")):
         op.add_column(table, sa.Column(name, Text))
     op.add_column("turns", sa.Column("is_typed", Boolean))
+    op.add_column("workers", sa.Column("backend", BigInteger))
+    op.add_column("workers", sa.Column("rescued_at", Double))
     for table in ("conversations", "turns"):
         op.add_column(table, sa.Column("tenant", Text))
         op.create_index(f"ix_{table}_tenant", table, ["tenant", "number"])
@@ -78,6 +80,14 @@ def upgrade() -> None:
     _table("asks", {"turn_id": Text, "number": BigInteger}, {"attempt_from": BigInteger, "failures": BigInteger}, asked)
     keys, sent = {"turn_id": Text, "signal": Text, "key": Text}, {"payload": Text, "unsent_since": Double}
     _table("inbox", keys, {"number": BigInteger, "taken": Boolean}, sent, "unsent_since")
+    change, placed = {"turn_id": Text, "type": Text, "created_at": Double}, {"position": BigInteger, "turn": Text}
+    _table("changes", {"number": BigInteger}, change, placed | {"tenant": Text}, "position", "turn_id", "created_at")
+    op.create_index("ix_changes_tenant", "changes", ["tenant", "position"])
+    if op.get_bind().dialect.name == "postgresql":
+        op.execute("CREATE SEQUENCE changes_numbers")
+    due = {"turn_id": Text, "task_queue": Text, "attempts": BigInteger, "due_at": Double}
+    named = {"number": BigInteger, "outlet": Text}
+    _table("deliveries", named, due, {"origin": Text, "error": Text}, "turn_id", "due_at")
 
     for at, turn in enumerate(_select("turns WHERE end_reason IS NULL ORDER BY place = 'running' DESC, number")):
         _take_over(turn, at)
