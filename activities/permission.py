@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from perdure.settings import Settings
+from perdure.snapshots.site import root_of
 from perdure.tools import Tool, rules
 from perdure.tools.base import Approval
 from perdure.tools.toolbox import BUILT_IN
@@ -24,7 +25,7 @@ def ruling(tool: Tool, arguments: str, plan: Plan, settings: Settings) -> rules.
     """`arguments` are as the tool will get them. What a person saves in mid-turn counts from the next step."""
     uses_saved = plan.approval in ("ask", "sandbox") and not plan.tenant
     allow = [*plan.allow, *rules.saved(settings)] if uses_saved else plan.allow
-    return rules.judge(tool.name, json.loads(arguments or "{}"), Path(plan.workspace), allow, settings.deny)
+    return rules.judge(tool.name, json.loads(arguments or "{}"), root_of(settings, plan), allow, settings.deny)
 
 
 def concern(ruled: rules.Ruling, tool: Tool, arguments: str, plan: Plan) -> Concern | None:

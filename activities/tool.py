@@ -133,7 +133,7 @@ class ToolCalls:
         progress: ToolOutput,
     ) -> ToolResult:
         """Run the tool until it returns, the turn ends, or this worker has to leave it."""
-        inside = f"{root_of(self.services.settings, plan)}/" if plan.copy_id else ""
+        inside = f"{root_of(services.settings, plan)}/" if plan.copy_id else ""
         context = tooling.context(
             *(services, plan, turn_id, call.key),
             progress=progress,

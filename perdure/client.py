@@ -305,6 +305,7 @@ class Client:
             checked = TurnRequest.model_validate({"message": "-", **changes}).model_dump(include=set(changes))
         if from_step is not None:
             order = (await self._route(), turn_id, from_step, checked, self._planner)
+            await self._lend_keys(turn_id)
             await self._files(turn_id).rewind(from_step)
             return await self.turn((await self._store.write(files.retry_from, *order)).id)
         if message is not None:

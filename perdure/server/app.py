@@ -20,7 +20,16 @@ def create_app(client: Client, token: str, leaving: asyncio.Event, *, api: bool)
     problems.handle_all(app)
 
     routers = (
-        [turns.router, files.router, changes.router, conversations.router, tenants.router, agui.router, chat.router, health.status]
+        [
+            turns.router,
+            files.router,
+            changes.router,
+            conversations.router,
+            tenants.router,
+            agui.router,
+            chat.router,
+            health.status,
+        ]
         if api
         else []
     )

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from perdure.settings import Settings
-from perdure.snapshots import copies
+from perdure.tools.removal import remove_folder
 from perdure.snapshots.objects import Owner, git, locked, make_bare
 from perdure.snapshots.site import copy_folder
 from perdure.store import Store, files
@@ -31,7 +31,8 @@ def _delete(settings: Settings, pins: dict[Path, Owner]) -> None:
     """The pins go last, so that the next round finishes what a crash has left."""
     for kind, id in pins.values():
         if kind == "copy":
-            copies.remove(copy_folder(settings, id))
+            with suppress(FileNotFoundError):
+                remove_folder(copy_folder(settings, id))
     for folder in {pin.parents[1] for pin in pins}:
         with locked(folder.with_suffix(".lock")):
             ours = [pin for pin in pins if pin.parents[1] == folder and pin.exists()]

@@ -11,6 +11,7 @@ from perdure.snapshots import disk, merging, repository, scanning, trees
 from perdure.snapshots.objects import NoSnapshot, Objects, Owner, replace
 from perdure.snapshots.site import Site
 from perdure.store import copies, files
+from perdure.tools.removal import remove_folder
 
 REBUILT = (
     "[perdure] Your private copy of the workspace was rebuilt from its snapshot, and has every finished step's files. "
@@ -100,10 +101,11 @@ class Copy:
         root = self.site.root
         self.objects.pin(self.owner, head)
         self._mark.unlink(missing_ok=True)
-        remove(root)
+        with suppress(FileNotFoundError):
+            remove_folder(root)
         root.mkdir()
         disk.write(self.objects, root, self._between(None, head), careful=False)
-        repository.set_up(root, self.site.workspace)
+        repository.set_up(root, self.site.workspace, repository.borrowed(self.site.plan))
 
     def _catch_up(self, at: str, head: str) -> None:
         """What has changed here meanwhile is kept where it can be. Otherwise the recorded work stands."""
@@ -120,15 +122,3 @@ class Copy:
 
     def _between(self, old: str | None, new: str) -> list[trees.Change]:
         return [change for change in trees.compare(self.objects, old, new) if not change.omission]
-
-
-def remove(folder: Path) -> None:
-    """Even if a command has made parts of it read-only, or put a link in its place."""
-    if folder.is_symlink() or folder.is_file():
-        folder.unlink()
-    for above, names, _ in os.walk(folder):
-        for path in (Path(above, name) for name in names):
-            with suppress(OSError):
-                if not path.is_symlink():
-                    path.chmod(0o700)
-    shutil.rmtree(folder, ignore_errors=True)

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from perdure.errors import Conflict, FileConflict
 from perdure.snapshots import disk, trees
-from perdure.snapshots.objects import ALONE, GIT, Objects, Owner, replace
+from perdure.snapshots.objects import ALONE, Objects, Owner, replace
 from perdure.snapshots.trees import Change, Entry, is_file, is_folder
 from perdure.text import digest
+from perdure.tools.bounds import GIT
 
 
 class Clash(Exception):

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import secrets
-import shutil
 import struct
 import subprocess
 import tempfile
@@ -18,9 +17,8 @@ from typing import IO, Literal
 
 from perdure.errors import Conflict
 from perdure.text import digest, headline
+from perdure.tools.bounds import GIT
 
-# The system's own comes first: a sandboxed command can put a `git` into an activated virtual environment.
-GIT = shutil.which("git", path=os.defpath) or "git"
 ALONE = {"PATH": os.defpath, "GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, "GIT_ATTR_NOSYSTEM": "1"}
 MAX_LOOSE = 256
 
@@ -148,7 +146,8 @@ class Objects:
         return self.git("pack-objects", "-q", "--revs", "--stdout", "--window=0", input=wanted.encode())
 
     def take_in(self, pack: bytes) -> None:
-        self.git(*(["index-pack", "--stdin"] if len(pack) > 100_000 else ["unpack-objects", "-q"]), input=pack)
+        """All or nothing, so that a tree is never here without its files."""
+        self.git("index-pack", "--stdin", input=pack)
 
     def _pack_loose(self) -> None:
         """Versions of a file, and of its folders, are small as deltas."""

@@ -7,7 +7,18 @@ from collections.abc import Sequence
 from sqlalchemy import delete, select
 
 from perdure.errors import Conflict
-from perdure.store import attachments, changes, conversations, copies, leftovers, log, receipts, requests, tallies, transcript
+from perdure.store import (
+    attachments,
+    changes,
+    conversations,
+    copies,
+    leftovers,
+    log,
+    receipts,
+    requests,
+    tallies,
+    transcript,
+)
 from perdure.store.schema import (
     AskRow,
     BlobRow,

@@ -24,7 +24,7 @@ _CREDENTIALS = """
 _ALSO_SECRET = re.compile("credential|passw|passphrase|(^|_)(pat|pass|dsn|jwt)($|_)|._pwd$|webhook", re.IGNORECASE)
 _SECRET_VALUE = re.compile(r"://[^/\s]*:[^/\s]+@|PRIVATE KEY-----|^(sk-|gh[pousr]_|github_pat_|glpat-|xox[bap]-|AKIA)")
 # The system's own comes first: a sandboxed command can put a `git` into an activated virtual environment.
-_GIT = shutil.which("git", path=os.defpath) or "git"
+GIT = shutil.which("git", path=os.defpath) or "git"
 
 
 def hidden(settings: Settings, workspace: Path) -> list[Path]:
@@ -65,7 +65,7 @@ def git(folder: Path, *arguments: str) -> str:
 
 def git_bytes(folder: Path, *arguments: str) -> bytes:
     # A repository's own settings can name a program as fsmonitor, and a read-only tool must not run it.
-    command = [_GIT, "-c", "core.fsmonitor=false", *arguments]
+    command = [GIT, "-c", "core.fsmonitor=false", *arguments]
     try:
         done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=20)
     except (OSError, subprocess.TimeoutExpired):
