@@ -1,7 +1,6 @@
 """Whether a call runs, asks or is refused: by the rules, the settings, its tool and the turn's mode."""
 
 import json
-from pathlib import Path
 from typing import Literal
 
 from perdure.settings import Settings

@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from perdure.settings import Settings
-from perdure.tools.removal import remove_folder
 from perdure.snapshots.objects import Owner, git, locked, make_bare
 from perdure.snapshots.site import copy_folder
 from perdure.store import Store, files
+from perdure.tools.removal import remove_folder
 from perdure.tools.threads import in_thread
 
 

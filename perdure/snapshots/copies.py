@@ -1,10 +1,7 @@
 """An isolated conversation's files. The store says which snapshot they are at, and any home can build a folder of it."""
 
-import os
 import secrets
-import shutil
 from contextlib import suppress
-from pathlib import Path
 
 from perdure.errors import FileConflict
 from perdure.snapshots import disk, merging, repository, scanning, trees

@@ -42,7 +42,9 @@ async def test_a_copy_has_the_uncommitted_changes_and_git_works_in_it(project, c
     repository(project.folder, {"a": "committed\n"})
     (project.folder / "a").write_text("uncommitted\n")
     before = tree(project.folder, skip=())
-    commit = "git status --short; git -c user.name=M -c user.email=m@example.com commit -qam Second; git log --format=%s"
+    commit = (
+        "git status --short; git -c user.name=M -c user.email=m@example.com commit -qam Second; git log --format=%s"
+    )
     steps = (commit, call("write_file", path="b", content="new"), call("read_file", path="a"))
     turn = await job(client, model, *steps, isolated=True, approval=approval)
 
@@ -105,7 +107,9 @@ async def test_a_job_survives_the_loss_of_a_worker_and_its_home(project, postgre
     project.values["database_url"] = postgres.new_database()
     repository(project.folder, {"log": "start\n", ".gitignore": "packages\n"})
     shutil.copytree(project.folder, expected := project.root / "expected")
-    commands = [f"echo {n} >> log; printf '\\0{n}\\r\\n' > f{n}; chmod 7{n % 8}0 f{n}; ln -sf f{n} last" for n in range(20)]
+    commands = [
+        f"echo {n} >> log; printf '\\0{n}\\r\\n' > f{n}; chmod 7{n % 8}0 f{n}; ln -sf f{n} last" for n in range(20)
+    ]
     replies, lost = [*(call("shell", command=each) for each in commands), say("Done.")], threading.Event()
     replies[10].hold = lost
     model.respond = lambda request: replies[sum(each["role"] == "tool" for each in request.messages)]
