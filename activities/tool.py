@@ -12,11 +12,12 @@ from temporalio import activity
 
 from perdure import metrics
 from perdure.activities import tooling
-from perdure.activities.attempts import again, attempting
+from perdure.activities.attempts import again, attempting, give_up
 from perdure.activities.services import Services
 from perdure.activities.tool_output import ToolOutput
 from perdure.activities.verdicts import Reviewer, fits
 from perdure.errors import NotFound
+from perdure.snapshots.objects import NoSnapshot
 from perdure.snapshots.recording import Recording
 from perdure.snapshots.site import Site, root_of
 from perdure.store import Store, blobs, receipts, seen
@@ -25,7 +26,7 @@ from perdure.text import clean, cut, redact
 from perdure.tools import Tool, TransientError, Wait
 from perdure.types.events import custom
 from perdure.types.messages import ToolResult
-from perdure.types.payloads import Plan, ToolOrder
+from perdure.types.payloads import Failure, Plan, ToolOrder
 from perdure.types.snapshots import Span
 from perdure.types.steps import Call, CallResult
 from perdure.types.waits import OpenWait, answer_key
@@ -91,7 +92,11 @@ class ToolCalls:
     async def _call(self, turn_id: str, plan: Plan, call: Call, tool: Tool, **shown: JsonValue) -> Outcome:
         services = await self.services.for_turn(plan)
         recording = Recording(Site(services.settings, services.store, turn_id, plan, is_worker=True), tool, call)
-        span = await recording.before()
+        try:
+            span = await recording.before()
+        except NoSnapshot as error:  # every call would fail, and the model cannot mend it
+            told = f"The private copy is not ready. {error} Then run `perdure turns retry`."
+            raise give_up(Failure(kind="internal", message=told)) from None
         claim = (turn_id, call, services.worker_id, secrets.token_hex(8), _recovery(tool))
         while (permit := await services.store.persist(receipts.start, *claim, shown, span)) is None:
             if activity.is_worker_shutdown():

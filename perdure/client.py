@@ -27,7 +27,6 @@ from perdure.store import (
     deletion,
     deliveries,
     ending,
-    files,
     queue,
     requests,
     steering,
@@ -304,10 +303,9 @@ class Client:
         with _checking():
             checked = TurnRequest.model_validate({"message": "-", **changes}).model_dump(include=set(changes))
         if from_step is not None:
-            order = (await self._route(), turn_id, from_step, checked, self._planner)
+            route = await self._route()
             await self._lend_keys(turn_id)
-            await self._files(turn_id).rewind(from_step)
-            return await self.turn((await self._store.write(files.retry_from, *order)).id)
+            return await self.turn(await self._files(turn_id).retry(from_step, route, checked, self._planner))
         if message is not None:
             raise InvalidRequest("message: goes with from_step. To steer a turn, send it the message.")
         if (await self.turn(turn_id)).status != "paused":
@@ -325,6 +323,10 @@ class Client:
     async def lasting_calls(self, turn_id: str, from_step: int) -> list[LastingCall]:
         """The calls whose effects outside the files a retry from that step cannot take back."""
         return await self._files(turn_id).lasting_calls(from_step)
+
+    async def folder_of(self, turn_id: str) -> Path:
+        """Where the turn's tools work: its workspace, or this home's private copy of that."""
+        return await self._files(turn_id).folder()
 
     async def diff(self, turn_id: str, *, step: int | None = None, patches: bool = True) -> Diff:
         """What the turn's finished calls, or those of one step, changed. Steps count from 1."""

@@ -32,12 +32,12 @@ def is_for_the_user(turn: Turn) -> bool:
     return turn.status == "waiting" and bool(turn.approvals or any(each.from_user for each in turn.questions))
 
 
-def show(client: perdure.Client, turn: Turn) -> None:
+async def show(client: perdure.Client, turn: Turn) -> None:
     if not turn.approvals:
         screen.err.print(calls.question(_question(turn)))
         return
     approval = turn.approvals[0]
-    screen.err.print(calls.whole(approval, client.settings.workspace))
+    screen.err.print(calls.whole(approval, await client.folder_of(turn.id)))
     if like := _rules_for(turn):
         screen.note(f"[r]emember allows this from now on: {', '.join(like)}")
     if approval.tool == "shell" and approval.arguments.get("unsandboxed"):
@@ -70,7 +70,7 @@ async def ask(client: perdure.Client, turn: Turn) -> None:
     session = PromptSession[str](key_bindings=keys, output=create_output(sys.stderr), interrupt_exception=_ControlC)
     what, how = prompt(turn)
     with keyboard.ctrl_d_as_a_key():
-        show(client, turn)
+        await show(client, turn)
         while not await answer(
             client, turn, await session.prompt_async([("bold", what), ("", f"{how}: ")], handle_sigint=False)
         ):

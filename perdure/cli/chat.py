@@ -282,7 +282,7 @@ class _Chat:
             if turn.end_reason:
                 return turn
             if turn.status == "waiting":
-                asking.show(self._client, turn)
+                await asking.show(self._client, turn)
             else:
                 outcome.explain(turn)
                 screen.note("/retry goes on, and /stop ends the turn.")

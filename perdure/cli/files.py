@@ -95,6 +95,8 @@ async def may_go_back(client: perdure.Client, turn_id: str, step: int, yes: bool
     for each in lasting:
         where = f"  step {each.step}" + f" of {each.turn_id}" * (each.turn_id != turn_id)
         screen.err.print(screen.text(where, "dim"), calls.line(each.tool, each.arguments))
+    for gap in (await client.diff(turn_id, patches=False)).gaps:
+        screen.note(f"Nor are all of their changes to the files. {gap}", "yellow")
     try:
         return yes or not asking.can_ask() or screen.err.input("Go back anyway? (y/n) ").strip().lower() in ("y", "yes")
     except EOFError:

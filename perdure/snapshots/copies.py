@@ -1,4 +1,4 @@
-"""An isolated conversation's files. The store says which snapshot they are at, and any home can build a folder of it."""
+"""An isolated conversation's files. The store says which snapshot they are at, and any home can build that."""
 
 import secrets
 from contextlib import suppress
@@ -8,6 +8,7 @@ from perdure.snapshots import disk, merging, repository, scanning, trees
 from perdure.snapshots.objects import NoSnapshot, Objects, Owner, replace
 from perdure.snapshots.site import Site
 from perdure.store import copies, files
+from perdure.tools import bounds
 from perdure.tools.removal import remove_folder
 
 REBUILT = (
@@ -15,10 +16,7 @@ REBUILT = (
     "What git ignores, such as installed packages and build output, is gone. So are running commands, and any commits "
     "that you made. Its path may have changed, so use relative paths."
 )
-TOO_LARGE = (
-    f"The copy's snapshots have passed {copies.MAX_BYTES // 1024**2} MiB in the store, so from now on only a worker "
-    "with this home has its files."
-)
+_FULL = f"The copy's snapshots have passed {copies.MAX_BYTES // 1024**2} MiB in the store"
 
 
 class Copy:
@@ -70,7 +68,7 @@ class Copy:
         if snapshot != since and site.read(copies.wants, self.id, snapshot):
             pack = self.objects.export([snapshot], since)
             if not site.write(copies.add_pack, self.id, snapshot, since, pack[: copies.MAX_BYTES + 1]):
-                site.write(files.warn, site.turn_id, TOO_LARGE)
+                site.write(files.warn, site.turn_id, f"{_FULL}, so from now on only this home has its files.")
 
     def fetch(self, *snapshots: str) -> None:
         """Get from the store whichever of these this home lacks."""
@@ -80,7 +78,7 @@ class Copy:
                 chain, snapshot = [], wanted or None
                 while snapshot and not self.objects.has(snapshot):
                     if snapshot not in since:
-                        raise NoSnapshot(f"{TOO_LARGE.replace('this home', 'its first home')} Go on there.")
+                        raise NoSnapshot(f"{_FULL}, so only its first home has its files. Go on there.")
                     chain.append(snapshot)
                     snapshot = since[snapshot]
                 for each in reversed(chain):
@@ -101,6 +99,8 @@ class Copy:
         with suppress(FileNotFoundError):
             remove_folder(root)
         root.mkdir()
+        with suppress(FileExistsError):
+            root.with_name(bounds.ORIGINAL).symlink_to(self.site.workspace)
         disk.write(self.objects, root, self._between(None, head), careful=False)
         repository.set_up(root, self.site.workspace, repository.borrowed(self.site.plan))
 

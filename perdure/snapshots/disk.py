@@ -44,7 +44,7 @@ def read(objects: Objects, folder: int, name: str) -> Entry | None:
             return mark("special")
         if status.st_size > MAX_FILE_BYTES:
             return mark("too_large", (status.st_size, status.st_mtime_ns))
-        with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as file:
+        with os.fdopen(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as file:
             data = file.read(status.st_size + 1) or b""
     except PermissionError:
         return mark("unreadable")
@@ -121,7 +121,7 @@ def _draft(objects: Objects, folder: int, name: str, entry: Entry, durable: bool
     elif entry.mode == LINK:
         os.symlink(objects.get(entry.id), draft, dir_fd=folder)
     else:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
             file.write(objects.get(entry.id))
             file.flush()
             with suppress(OSError):  # only root may keep another user's file theirs

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 from perdure.errors import Conflict, InvalidRequest
@@ -11,9 +12,10 @@ from perdure.settings import Settings
 from perdure.snapshots import merging, patches, trees
 from perdure.snapshots.copies import Copy
 from perdure.snapshots.objects import NoSnapshot, Objects, Owner
-from perdure.snapshots.site import Site
+from perdure.snapshots.site import Site, root_of
 from perdure.snapshots.trees import Change
-from perdure.store import Store, copies, files
+from perdure.store import Store, copies, files, requests
+from perdure.store.admission import Planner, Route
 from perdure.store.files import Act, Past
 from perdure.text import clean
 from perdure.tools.threads import in_thread
@@ -79,18 +81,25 @@ class History:
             if not (act.span and act.span.path and act.span.after)
         ]
 
-    async def rewind(self, step: int) -> None:
-        """Take the workspace back to before `step`. An isolated conversation's fork gets a new copy instead."""
+    async def retry(self, step: int, route: Route, changes: Mapping[str, object], planner: Planner) -> str:
+        """Take the workspace back to before `step`, and start a turn there. An isolated one gets a new copy instead."""
 
         def chosen(site: Site, _: Past) -> list[Act]:
             return [act for act in site.read(files.since_step, site.turn_id, step) if not act.undone_at]
 
-        def work(site: Site, past: Past) -> None:
-            site.read(files.check_retry, site.turn_id, step)
+        def rewind(site: Site, _: Past) -> None:
             if not site.plan.copy_id:
                 _turn_back(site, f"retry --from-step {step}", chosen, undo=True)
 
-        await self._run(work, step, None)
+        order = (self._turn_id, step, route, changes, planner)
+        with suppress(files.Rehearsed):  # so that a retry which is refused has changed no file
+            await self._store.write(files.retry_from, *order, rehearse=True)
+        await self._run(rewind, step, None)
+        return await self._store.write(files.retry_from, *order)
+
+    async def folder(self) -> Path:
+        plan = await self._store.read(lambda tx: requests.row(tx, tx.turn(self._turn_id).id).plan)
+        return root_of(self._settings, plan) if plan else self._settings.workspace_of(self._store.tenant)
 
     async def _run(self, work: Callable[[Site, Past], _T], step: int | None, unplanned: _T) -> _T:
         past = await self._store.read(files.past, self._turn_id)

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Any, Literal
 
 from perdure.errors import Conflict
 from perdure.text import digest, headline
@@ -34,9 +34,9 @@ class NoSnapshot(Conflict):
 
 
 def git(*arguments: str | Path, input: bytes | IO[bytes] = b"", env: Mapping[str, str] = ALONE) -> bytes:
-    given = {"input": input} if isinstance(input, bytes) else {"stdin": input}
+    given: dict[str, Any] = {"input": input} if isinstance(input, bytes) else {"stdin": input}
     try:
-        done = subprocess.run([GIT, *arguments], capture_output=True, env=env, cwd="/", **given)  # type: ignore[call-overload]
+        done = subprocess.run([GIT, *arguments], capture_output=True, env=env, cwd="/", **given)
     except FileNotFoundError:
         raise NoSnapshot("Snapshots need git. Install it.") from None
     if done.returncode:
@@ -120,7 +120,7 @@ class Objects:
         spool.seek(0)
         spool.write(b"PACK" + struct.pack(">II", 2, len(self._unflushed)))
         spool.seek(0)
-        spool.write(hashlib.file_digest(spool, "sha1").digest())  # type: ignore[arg-type]
+        spool.write(hashlib.file_digest(spool, "sha1").digest())  # type: ignore[call-overload]
         spool.flush()
         os.lseek(spool.fileno(), 0, os.SEEK_SET)
         self.git(*(["index-pack", "--stdin"] if len(self._unflushed) > 100 else ["unpack-objects", "-q"]), input=spool)

@@ -63,7 +63,7 @@ class Recording:
             with self._site.open(alone=True) as objects:
                 self._head = Copy(self._site, objects).bring_up()
         except OSError as error:
-            raise NoSnapshot(f"The private copy could not be made: {error}") from None
+            raise NoSnapshot(clean(f"{error}. Mend that.")) from None
 
     def _before(self) -> Span:
         site, path = self._site, self._path()

@@ -1,4 +1,4 @@
-"""Making git work in a private copy. The user's repository is only read, and none of its hooks or programs come along."""
+"""Making git work in a private copy. The user's repository is only read, and none of its hooks come along."""
 
 import os
 import shutil

@@ -39,17 +39,20 @@ class PastTheLimit(NoSnapshot):
 class Folder(NamedTuple):
     """A folder as a snapshot found it. It is never changed, so snapshots share it."""
 
-    id: str = ""
-    rules: str = ""
+    id: str
+    rules: str
     """Names the ignore rules that held in it."""
-    stamps: dict[str, Stamp | None] = {}
+    stamps: dict[str, Stamp | None]
     """None for a file that may have changed again within its clock's tick."""
-    matched: frozenset[str] = frozenset()
+    matched: frozenset[str]
     """The names that an ignore rule matches."""
-    entries: dict[str, Entry] = {}
-    folders: dict[str, "Folder"] = {}
-    size: int = 0
+    entries: dict[str, Entry]
+    folders: dict[str, "Folder"]
+    size: int
     """Of its own files."""
+
+
+_UNSEEN = Folder("", "", {}, frozenset(), {}, {}, 0)
 
 
 class Scan(NamedTuple):
@@ -79,7 +82,7 @@ def take(objects: Objects, root: Path, private: Collection[str], owner: Owner) -
     known = found.top if (found := latest(objects, root)) else _load(saved)
     with ExitStack() as stack:
         if known is None:  # so that a workspace past the limits is refused before any of it is read
-            known = _Walk(objects, root, private, stack, only_counts=True).start(Folder())
+            known = _Walk(objects, root, private, stack, only_counts=True).start(_UNSEEN)
         walk = _Walk(objects, root, private, stack)
         scan = _keep(objects, root, walk.start(known), owner)
     if walk.read >= WORTH_SAVING:
@@ -156,7 +159,7 @@ class _Walk:
             try:
                 inner = os.open(name, disk.FOLDER, dir_fd=fd)
                 try:
-                    below = known.folders.get(name) or Folder()
+                    below = known.folders.get(name, _UNSEEN)
                     folders[name] = self._folder(inner, f"{prefix}{name}/", below, ignores, rules, only[1:])
                 finally:
                     os.close(inner)

@@ -13,11 +13,13 @@ from perdure.snapshots.objects import Objects, locked
 from perdure.store import Store
 from perdure.store.transaction import Transaction
 from perdure.text import digest
+from perdure.tools import bounds
 from perdure.types.payloads import Plan
 from perdure.types.tenants import TENANTS_FOLDER, TENANTS_MARKER
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_OF_A_HOME = ("snapshots", bounds.COPIES, "commands", "sandboxes", "origins", "token")
 
 
 def root_of(settings: Settings, plan: Plan) -> Path:
@@ -26,7 +28,7 @@ def root_of(settings: Settings, plan: Plan) -> Path:
 
 
 def copy_folder(settings: Settings, copy_id: str) -> Path:
-    return settings.home / "copies" / digest(copy_id)
+    return settings.home / bounds.COPIES / digest(copy_id)
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,12 @@ class Site:
 
     @property
     def private(self) -> list[str]:
-        """What is perdure's own, or a tenant's. A copy leaves out the same paths, so that no apply writes to them."""
+        """perdure's own, tenants' and credentials. A copy leaves out the same, so that no apply writes to them."""
         settings, tenants = self.settings, self.workspace / TENANTS_FOLDER
         paths = [settings.home, settings.mcp_config, tenants if (tenants / TENANTS_MARKER).exists() else None]
+        paths += bounds.credentials()
         if settings.home == self.workspace:
-            paths += [settings.home / name for name in ("snapshots", "copies", "calls", "token")]
+            paths += [settings.home / name for name in _OF_A_HOME]
         if (database := settings.store_url.removeprefix("sqlite:///")) != settings.store_url:
             paths += [Path(database + ending).resolve() for ending in ("", "-wal", "-shm")]
         return [str(path.relative_to(self.workspace)) for path in paths if path and self.workspace in path.parents]

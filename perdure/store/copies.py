@@ -68,7 +68,7 @@ def add_pack(tx: Transaction, id: str, snapshot: str, since: str | None, data: b
 def increments(tx: Transaction, id: str) -> dict[str, str | None]:
     """Each stored snapshot, and the one that it adds to."""
     query = select(PackRow.snapshot, PackRow.since).where(PackRow.family == _row(tx, id).family)
-    return dict(tx.db.execute(query).tuples().all())
+    return {row.snapshot: row.since for row in tx.run(query)}
 
 
 def pack(tx: Transaction, id: str, snapshot: str) -> bytes:

@@ -23,6 +23,10 @@ from perdure.types.waits import child_id
 _Owner = tuple[Literal["turn", "copy"], str]
 
 
+class Rehearsed(Exception):
+    """Nothing stands in the way. It rolls the transaction back."""
+
+
 class Act(NamedTuple):
     """A call that started and can have effects. A delegated turn's counts as one of the step that delegated it."""
 
@@ -101,7 +105,7 @@ def check_latest(tx: Transaction, turn_id: str) -> None:
             raise Conflict(f"Turn {turn.id!r} has changed the same copy since. Apply that turn, which includes this.")
 
 
-def check_retry(tx: Transaction, turn_id: str, step: int) -> None:
+def _check_retry(tx: Transaction, turn_id: str, step: int) -> None:
     turn, found = tx.turn(turn_id), past(tx, turn_id)
     if turn.ephemeral or turn.parent_id or turn.only_compacts:
         raise Conflict(f"Turn {turn_id!r} is ephemeral, delegated or a compaction, so it cannot go back to a step.")
@@ -114,10 +118,17 @@ def check_retry(tx: Transaction, turn_id: str, step: int) -> None:
 
 
 def retry_from(
-    tx: Transaction, route: Route, turn_id: str, step: int, changes: Mapping[str, object], planner: Planner
-) -> TurnRow:
-    """A new turn, in a fork that has all that the model saw before it was asked for `step`."""
-    check_retry(tx, turn_id, step)
+    tx: Transaction,
+    turn_id: str,
+    step: int,
+    route: Route,
+    changes: Mapping[str, object],
+    planner: Planner,
+    *,
+    rehearse: bool = False,
+) -> str:
+    """A new turn's id, in a fork that has all that the model saw before it was asked for `step`."""
+    _check_retry(tx, turn_id, step)
     old, taken = tx.turn(turn_id), past(tx, turn_id).steps[step]
     fork = conversations.branch(tx, conversations.row(tx, old.conversation_id), new_id())
     has_message = taken.reply and (taken.reply.calls or taken.reply.text.strip())
@@ -126,9 +137,12 @@ def retry_from(
     befores = (act.span.before for act in since_step(tx, turn_id, step) if act.span)
     if fork.copy_id and (before := next(filter(None, befores), None)):
         copies.move(tx, fork.copy_id, None, before)
-    own = {"turn_id": None, "conversation_id": fork.id, "attachments": []}
+    own: dict[str, object] = {"turn_id": None, "conversation_id": fork.id, "attachments": []}
     request = requests.row(tx, turn_id).body.model_copy(update={**changes, **own})
-    return admission.add(tx, route, request, planner, retry_of=turn_id, has_message="message" in changes, task=old.task)
+    new = admission.add(tx, route, request, planner, retry_of=turn_id, has_message="message" in changes, task=old.task)
+    if rehearse:
+        raise Rehearsed
+    return new.id
 
 
 def mark(tx: Transaction, acts: Sequence[Act], paths: Sequence[str], *, undone: bool) -> None:

@@ -118,7 +118,7 @@ def finish(
     tx: Transaction, turn_id: str, call: Call, result: ToolResult, progress: Sequence[Event], span: Span | None = None
 ) -> CallResult:
     if span:
-        result = CallResult(**dict(result) | {"snapshot": span.after})
+        result = CallResult.model_validate(dict(result) | {"snapshot": span.after})
     try:
         tx.check_live(turn_id)
         first = record(tx, turn_id, call, result, progress)

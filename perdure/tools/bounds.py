@@ -25,21 +25,34 @@ _ALSO_SECRET = re.compile("credential|passw|passphrase|(^|_)(pat|pass|dsn|jwt)($
 _SECRET_VALUE = re.compile(r"://[^/\s]*:[^/\s]+@|PRIVATE KEY-----|^(sk-|gh[pousr]_|github_pat_|glpat-|xox[bap]-|AKIA)")
 # The system's own comes first: a sandboxed command can put a `git` into an activated virtual environment.
 GIT = shutil.which("git", path=os.defpath) or "git"
+COPIES, ORIGINAL = "copies", "original"
+"""The home's folder of private copies, and the link beside each."""
+
+
+def credentials() -> list[Path]:
+    return [Path.home() / name for name in _CREDENTIALS]
+
+
+def original(settings: Settings, workspace: Path) -> Path:
+    """The folder of which `workspace` is a private copy, or else itself. What is forbidden in one is so in both."""
+    link = workspace.parent / ORIGINAL
+    return link.readlink() if workspace.parent.parent == settings.home / COPIES and link.is_symlink() else workspace
 
 
 def hidden(settings: Settings, workspace: Path) -> list[Path]:
     """What cannot be read. Not all of it exists."""
-    stores = [settings.home, platformdirs.user_state_path("perdure"), *(Path.home() / name for name in _CREDENTIALS)]
+    stores = [settings.home, platformdirs.user_state_path("perdure"), *credentials()]
     if (database := settings.store_url.removeprefix("sqlite:///")) != settings.store_url:
         stores += [Path(database + ending) for ending in ("", "-wal", "-shm")]
     # A tenant's own folder is its workspace, which is laid over this.
     if (tenants := settings.workspace / TENANTS_FOLDER) != workspace and (tenants / TENANTS_MARKER).exists():
         stores.append(tenants)
+    both = {workspace, original(settings, workspace)}
     dotenvs = [
         *(folder / ".env" for folder in (settings.folder, settings.workspace)),
-        *(each for depth in range(3) for each in workspace.glob("*/" * depth + ".env")),
+        *(each for top in both for depth in range(3) for each in top.glob("*/" * depth + ".env")),
     ]
-    holding = [path for path in _settings_files(settings, workspace) if _holds_a_secret(path, settings)]
+    holding = [path for top in both for path in _settings_files(settings, top) if _holds_a_secret(path, settings)]
     return [real(path) for path in (*stores, *filter(os.path.isfile, dotenvs), *holding)]
 
 

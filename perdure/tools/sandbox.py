@@ -122,6 +122,8 @@ def _needed(settings: Settings, workspace: Path) -> list[Path]:
     on_path = map(Path, os.get_exec_path(settings.environment))
     programs = [each.parent if each.name == "bin" else each for each in on_path]
     repository = bounds.git(workspace, "rev-parse", "--show-toplevel", "--git-common-dir").splitlines()
+    if (original := bounds.original(settings, workspace)) != workspace:  # a copy borrows its objects
+        repository += bounds.git(original, "rev-parse", "--path-format=absolute", "--git-path", "objects").splitlines()
     python = [sys.prefix, sys.base_prefix, *sys.path]  # an editable install has its source elsewhere
     paths: list[Path | str] = [*settings.read_paths, *programs, *python, *repository]
     return [bounds.real(workspace / path) for path in paths if os.path.isdir(workspace / path)]  # noqa: PTH112

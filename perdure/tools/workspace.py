@@ -33,6 +33,7 @@ class Workspace:
 
     def __init__(self, settings: Settings, root: Path) -> None:
         self.root = bounds.real(root)
+        self._original = bounds.original(settings, self.root)
         private = [bounds.real(Path(path)) for path in (settings.home, settings.mcp_config, *FILES) if path]
         self._settings, self._is_sandboxed = settings, settings.approval == "sandbox"
         private += bounds.hidden(settings, self.root) if self._is_sandboxed else []
@@ -103,7 +104,7 @@ class Workspace:
         if not _prefix(real).startswith(self._writable):
             raise ToolError(f"{path} is {_OUTSIDE}, in a folder that may only be read.")
         # Again, since an earlier call of the same reply may have made a link.
-        if rule := rules.denial("write_file", real, self.root, self._settings.deny):
+        if rule := self._denial("write_file", real):
             raise ToolError(f"{path} is denied by the rule {rule}.")
         fixed = bounds.read_only(self._settings, self.root) if self._is_sandboxed else []
         if _prefix(real).casefold().startswith(tuple(_prefix(each).casefold() for each in fixed)):
@@ -154,8 +155,14 @@ class Workspace:
         private = self._private_inside if inside else self._private
         if text.casefold().startswith(private) or (real.name.casefold() in FILES and not real.is_dir()):
             return _PRIVATE
-        rule = self._settings.deny and rules.denial("read_file", real, self.root, self._settings.deny)
+        rule = self._settings.deny and self._denial("read_file", real)
         return f"denied by the rule {rule}" if rule else None
+
+    def _denial(self, tool: str, real: Path) -> str | None:
+        rule = rules.denial(tool, real, self.root, self._settings.deny)
+        if rule or self._original == self.root:
+            return rule
+        return rules.denial(tool, self._original / self.name(real), self._original, self._settings.deny)
 
 
 def _listed_by_git(folder: Path, *options: str) -> list[str]:

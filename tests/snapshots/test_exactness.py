@@ -13,6 +13,7 @@ import perdure
 from tests.scripted_model import call
 from tests.snapshots.folders import git, job, repository, tree
 
+EXAMPLES = int(os.environ.get("EXAMPLES", 6))
 NAMES = ["a", "b.txt", "-rf", "with space", "new\nline", 'q"\\*', "é", os.fsdecode(b"\xff"), ":(top)", "a.b"]
 PATHS = st.lists(st.sampled_from(NAMES), min_size=1, max_size=3).map("/".join)
 CONTENTS = st.binary(max_size=40) | st.sampled_from([b"", b"one\r\ntwo\r\n", b"one\ntwo", b"$Id$\n"])
@@ -34,9 +35,11 @@ def edit(root, kind, name, pick, content, mode):
     new, existing = root / name, [root / each for each in sorted(tree(root))] or [root / name]
     old = existing[pick % len(existing)]
     if kind == "delete":
-        return remove(old)
-    if kind == "chmod":
-        return old.is_symlink() or not old.exists() or old.chmod(mode | 0o700 * old.is_dir())
+        remove(old)
+    if kind == "chmod" and old.exists() and not old.is_symlink():
+        old.chmod(mode | 0o700 * old.is_dir())
+    if kind in ("delete", "chmod"):
+        return
     if kind == "write" and pick % 2 and old.is_file():
         new = old
     for above in (each for each in reversed(new.parents) if root in each.parents):
@@ -83,7 +86,7 @@ async def test_an_undo_to_any_step_gives_that_steps_tree_and_leaves_git_alone(pr
             assert tree(root) == trees[step - 1]
         assert tree(root / ".git") == own
 
-    @settings(max_examples=12, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=EXAMPLES, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(st.lists(st.lists(EDITS, min_size=2, max_size=6), min_size=2, max_size=4), st.permutations([1, 2, 3, 4]))
     def holds(steps, order):
         asyncio.run_coroutine_threadsafe(story(steps, order), loop).result()

@@ -88,8 +88,14 @@ async def test_what_cannot_be_isolated_or_applied_is_refused(project, client, mo
     with pytest.raises(Conflict, match="Isolate a new one"):
         await client.start("Go.", conversation_id=shared.conversation_id, isolated=True)
     monkeypatch.setattr(scanning, "MAX_FILES", 1)
-    turn = await job(client, model, "touch c", isolated=True)
-    assert "more than 1 files" in (await results_of(client, turn))[0] and not (project.folder / "c").exists()
+    model.script(call("shell", command="touch c"), say("Done."))
+    turn = await finish(client, isolated=True)
+    assert turn.status == "paused" and "more than 1 files" in turn.error
+
+    write(project.folder, {".gitignore": "*\n!c\n"})
+    monkeypatch.undo()
+    assert (await settled(client, await client.retry(turn.id))).answer == "Done."
+    assert paths(await client.diff(turn.id)) == ["c"] and not (project.folder / "c").exists()
 
 
 async def test_past_the_stores_limit_a_job_goes_on_in_its_home(project, client, model, monkeypatch):
