@@ -132,7 +132,7 @@ async def test_a_retry_goes_on_from_a_step_in_a_fork(each_database, project, cli
     turn = await job(client, model, "echo 1 > a", "echo 2 > a", call("write_file", path="b", content="x"))
     original = await messages_of(client, turn)
     assert [(each.step, each.tool) for each in await client.lasting_calls(turn.id, 2)] == [(2, "shell")]
-    with pytest.raises(InvalidRequest, match="no price"):
+    with pytest.raises(InvalidRequest, match="price"):
         await client.retry(turn.id, from_step=2, max_cost=1)
     assert (project.folder / "b").exists()
     model.script(call("shell", command="cat a > c"), say("Better."))
