@@ -51,5 +51,11 @@ async def job(client, model, *steps, **fields):
     return turn
 
 
+def stored(project):
+    folders = project.home.glob("snapshots/*.git")
+    command = ["cat-file", "--batch-all-objects", "--batch"]
+    return "".join(git(folder, *command) for folder in folders)
+
+
 def paths(diff):
     return [each.path for each in diff.files]

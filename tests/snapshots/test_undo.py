@@ -10,7 +10,7 @@ from perdure.snapshots import collecting, disk, scanning
 from perdure.store import deletion
 from tests.project import eventually, kinds_of, messages_of, settled
 from tests.scripted_model import call, say
-from tests.snapshots.folders import LINES, git, job, paths, repository, tree, write
+from tests.snapshots.folders import LINES, git, job, paths, repository, stored, tree, write
 
 
 async def test_the_diff_is_a_patch_that_git_applies(project, client, model):
@@ -102,12 +102,6 @@ async def test_what_is_left_out_is_named_and_never_deleted(project, client, mode
     assert {each.path: each.reason for each in diff.left_out} == reasons
     assert {*tree(project.folder)} == {*reasons, ".gitignore", "results/1"}
     assert "hush" not in stored(project)
-
-
-def stored(project):
-    folders = project.home.glob("snapshots/*.git")
-    command = ["cat-file", "--batch-all-objects", "--batch"]
-    return "".join(git(folder, *command) for folder in folders)
 
 
 async def test_past_the_limit_snapshots_turn_themselves_off_and_say_so(project, client, model, monkeypatch):
