@@ -57,30 +57,29 @@ async def _measure(rig, sample):
     without = {"snapshots": False, "home": project.root / "without", "task_queue": "without"}
     async with project.client() as on, project.client(**without) as off:
 
-        async def times(client, steps):
+        async def times(client, steps, edits=True):
             """Of each step, from one request of the model to the next."""
             replies, asked = iter([*steps, say("Done.")]), []
             rig.model.respond = lambda _: asked.append(time.perf_counter()) or next(replies)
             turn = await client.result((await client.start("Go.")).id)
-            messages = (await client.conversation(turn.conversation_id)).messages
-            assert turn.answer == "Done." and not any(str(each.content).startswith("Error") for each in messages)
-            assert client is off or not (await client.diff(turn.id, patches=False)).gaps
+            changed = (await client.diff(turn.id, patches=False)).files
+            assert turn.answer == "Done." and len(changed) == len(steps) * (client is on and edits)
             return [after - before for before, after in itertools.pairwise(asked)]
 
-        async def added(step):
+        async def added(step, edits=True):
             """The two take turns, on the same files."""
             found = {on: [], off: []}
             for _, client in itertools.product(range(ROUNDS), found):
-                found[client] += (await times(client, [step(name) for name in sample[:9]]))[1:]
+                found[client] += (await times(client, [step(name) for name in sample[:9]], edits))[1:]
             return (median(found[on]) - median(found[off])) * 1000
 
         def edit(name):
             return call("edit_file", path=name, old=MARK, new=f"{os.urandom(8).hex()}\n{MARK}")
 
-        reading = await added(lambda name: call("read_file", path=name))
+        reading = await added(lambda name: call("read_file", path=name), edits=False)
         assert not (project.home / "snapshots").exists()
         [first], base = await times(on, [edit(sample[0])]), _size(project.home / "snapshots")
-        await times(on, map(edit, sample))
+        await times(on, [*map(edit, sample)])
         grown = _size(project.home / "snapshots") - base
         command = await added(lambda name: call("shell", command=f"echo more >> '{name}'"))
         return {
