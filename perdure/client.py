@@ -331,7 +331,7 @@ class Client:
         return await self._files(turn_id).lasting_calls(from_step)
 
     async def folder_of(self, turn_id: str) -> Path:
-        """Where the turn's tools work: its workspace, or this home's private copy of that."""
+        """Where the turn's tools work: its workspace, or this home's private copy of that once there is one."""
         return await self._files(turn_id).folder()
 
     async def diff(self, turn_id: str, *, step: int | None = None, patches: bool = True) -> Diff:
@@ -383,8 +383,8 @@ class Client:
         """What a `write_file` that waits for this approval would change, by the file as this machine has it."""
         from perdure.tools.overwriting import overwrite
 
-        plan, path, content = await self._store.read(answers.asked_write, turn_id, approval_id)
-        return await asyncio.to_thread(overwrite, self.settings, Path(plan.workspace), path, content)
+        _, path, content = await self._store.read(answers.asked_write, turn_id, approval_id)
+        return await asyncio.to_thread(overwrite, self.settings, await self.folder_of(turn_id), path, content)
 
     async def send(self, turn_id: str, message: str, *, message_id: str | None = None) -> Turn:
         """Steer a turn. Gives the turn that has the message: a new one, if it came too late for this one.

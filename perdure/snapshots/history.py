@@ -99,7 +99,9 @@ class History:
 
     async def folder(self) -> Path:
         plan = await self._store.read(lambda tx: requests.row(tx, tx.turn(self._turn_id).id).plan)
-        return root_of(self._settings, plan) if plan else self._settings.workspace_of(self._store.tenant)
+        if plan and plan.copy_id and (await self._store.read(copies.get, plan.copy_id)).snapshot:
+            return root_of(self._settings, plan)
+        return Path(plan.workspace) if plan else self._settings.workspace_of(self._store.tenant)
 
     async def _run(self, work: Callable[[Site, Past], _T], step: int | None, unplanned: _T) -> _T:
         past = await self._store.read(files.past, self._turn_id)
