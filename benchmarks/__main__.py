@@ -22,7 +22,8 @@ def race():
 
 
 BENCHMARKS = {
-    each.__name__: each for each in (race, sandbox, snapshots, streams, large_store, backlog, fairness, deletion, startup)
+    each.__name__: each
+    for each in (race, sandbox, snapshots, streams, large_store, backlog, fairness, deletion, startup)
 }
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
     sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from: {', '.join(BENCHMARKS)}.")

@@ -21,7 +21,7 @@ MARK = "an edit of the benchmark"
 def snapshots():
     figures = []
     for at_least in (0, LARGE):
-        with rigged(tools=None) as rig:
+        with rigged(tools=None, max_steps=2 * EDITS) as rig:
             count, sample = _fill(rig.project.folder, at_least)
             found = asyncio.run(_measure(rig, sample))
         for work, (value, unit, target) in found.items():
@@ -63,7 +63,7 @@ async def _measure(rig, sample):
             rig.model.respond = lambda _: asked.append(time.perf_counter()) or next(replies)
             turn = await client.result((await client.start("Go.")).id)
             changed = (await client.diff(turn.id, patches=False)).files
-            assert turn.answer == "Done." and len(changed) == len(steps) * (client is on and edits)
+            assert turn.answer == "Done." and len(changed) == len(steps) * (client is on and edits), turn
             return [after - before for before, after in itertools.pairwise(asked)]
 
         async def added(step, edits=True):

@@ -383,7 +383,7 @@ class Client:
         """What a `write_file` that waits for this approval would change, by the file as this machine has it."""
         from perdure.tools.overwriting import overwrite
 
-        _, path, content = await self._store.read(answers.asked_write, turn_id, approval_id)
+        path, content = await self._store.read(answers.asked_write, turn_id, approval_id)
         return await asyncio.to_thread(overwrite, self.settings, await self.folder_of(turn_id), path, content)
 
     async def send(self, turn_id: str, message: str, *, message_id: str | None = None) -> Turn:

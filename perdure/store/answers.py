@@ -53,12 +53,12 @@ def answer(tx: Transaction, turn_id: str, key: str, value: JsonValue) -> None:
         raise Conflict(f"The question {key!r} {'has expired' if first.expired else 'already has another answer'}.")
 
 
-def asked_write(tx: Transaction, turn_id: str, key: str) -> tuple[Plan, str, str]:
-    """The plan, the path and the content of a `write_file` that waits for this approval."""
+def asked_write(tx: Transaction, turn_id: str, key: str) -> tuple[str, str]:
+    """The path and the content of a `write_file` that waits for this approval."""
     asker, _ = _asker(tx, turn_id, key)
     for each in waits.approvals(tx, asker):
-        if (each.id, each.tool) == (key, "write_file") and (plan := requests.row(tx, asker.id).plan):
-            return plan, str(each.arguments.get("path")), str(each.arguments.get("content"))
+        if (each.id, each.tool) == (key, "write_file"):
+            return str(each.arguments.get("path")), str(each.arguments.get("content"))
     raise NotFound(f"Turn {turn_id!r} has no write_file that waits for the approval {key[:200]!r}.")
 
 
