@@ -8,6 +8,7 @@ from benchmarks.race import judge
 from benchmarks.rig import report
 from benchmarks.sandbox import sandbox
 from benchmarks.scale import backlog, large_store
+from benchmarks.snapshots import snapshots
 from benchmarks.startup import startup
 from benchmarks.streams import streams
 from benchmarks.tenants import deletion, fairness
@@ -21,7 +22,8 @@ def race():
 
 
 BENCHMARKS = {
-    each.__name__: each for each in (race, sandbox, streams, large_store, backlog, fairness, deletion, startup)
+    each.__name__: each
+    for each in (race, sandbox, snapshots, streams, large_store, backlog, fairness, deletion, startup)
 }
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
     sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from: {', '.join(BENCHMARKS)}.")

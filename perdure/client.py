@@ -18,6 +18,7 @@ from perdure.attachments import Attachment, prepare
 from perdure.cluster import Cluster
 from perdure.errors import Conflict, InvalidRequest, NotCompleted, NotFound, TooLarge, explain
 from perdure.settings import Settings
+from perdure.snapshots.history import History
 from perdure.store import (
     Store,
     admission,
@@ -48,6 +49,7 @@ from perdure.types.conversations import Conversation, ConversationFilter, Conver
 from perdure.types.events import NEEDS_SOMEONE, Event
 from perdure.types.messages import AttachmentRef, Message, ToolSpec, unpaired
 from perdure.types.payloads import ApproveSignal, Ending, Resume
+from perdure.types.snapshots import Diff, LastingCall
 from perdure.types.tenants import DailyUsage, TenantName
 from perdure.types.turns import (
     MAX_ATTACHMENTS,
@@ -154,6 +156,7 @@ class Client:
         system_prompt: str | None = None,
         tools: Sequence[str] | None = None,
         workspace: str | None = None,
+        isolated: bool = False,
         approval: Literal["ask", "auto", "sandbox"] | None = None,
         for_end_user: bool = False,
         max_steps: int | None = None,
@@ -286,18 +289,31 @@ class Client:
         self,
         turn_id: str,
         *,
+        from_step: int | None = None,
+        message: str | None = None,
         model: str | None = None,
         max_steps: int | None = None,
         max_tokens: int | None = None,
         max_seconds: float | None = None,
         max_cost: float | None = None,
     ) -> Turn:
-        """The turn that carries the work on: this one if it is paused, and a new one after a failure or a limit."""
+        """The turn that carries the work on: this one if it is paused, and a new one after a failure or a limit.
+
+        With `from_step`, a new turn in a fork, with the files and messages as before that step, and then any `message`.
+        """
         changes = {
-            name: value for name, value in locals().items() if name.startswith(("model", "max_")) and value is not None
+            name: value
+            for name, value in locals().items()
+            if name.startswith(("model", "message", "max_")) and value is not None
         }
         with _checking():
             checked = TurnRequest.model_validate({"message": "-", **changes}).model_dump(include=set(changes))
+        if from_step is not None:
+            route = await self._route()
+            await self._lend_keys(turn_id)
+            return await self.turn(await self._files(turn_id).retry(from_step, route, checked, self._planner))
+        if message is not None:
+            raise InvalidRequest("message: goes with from_step. To steer a turn, send it the message.")
         if (await self.turn(turn_id)).status != "paused":
             route = await self._route()
             await self._lend_keys(turn_id)
@@ -309,6 +325,34 @@ class Client:
         if checked:
             await self._store.write(requests.change_model, turn_id, checked["model"])
         return await self._resume(turn_id, checked.get("model"))
+
+    async def lasting_calls(self, turn_id: str, from_step: int) -> list[LastingCall]:
+        """The calls whose effects outside the files a retry from that step cannot take back."""
+        return await self._files(turn_id).lasting_calls(from_step)
+
+    async def folder_of(self, turn_id: str) -> Path:
+        """Where the turn's tools work: its workspace, or this home's private copy of that once there is one."""
+        return await self._files(turn_id).folder()
+
+    async def diff(self, turn_id: str, *, step: int | None = None, patches: bool = True) -> Diff:
+        """What the turn's finished calls, or those of one step, changed. Steps count from 1."""
+        return await self._files(turn_id).diff(step, patches)
+
+    async def patch(self, turn_id: str, *, step: int | None = None) -> bytes:
+        """The same as a patch that `git apply` takes."""
+        return await self._files(turn_id).patch(step)
+
+    async def undo(self, turn_id: str, *, step: int | None = None) -> Diff:
+        """Take back the turn's changes from `step` on, and keep everyone else's. Or raise `FileConflict`."""
+        return await self._files(turn_id).undo(step)
+
+    async def redo(self, turn_id: str) -> Diff:
+        """Take back the turn's latest undo."""
+        return await self._files(turn_id).redo()
+
+    async def apply(self, turn_id: str) -> Diff:
+        """Merge an isolated conversation's changes into the workspace. Or raise `FileConflict`."""
+        return await self._files(turn_id).apply()
 
     async def approve(
         self,
@@ -339,8 +383,8 @@ class Client:
         """What a `write_file` that waits for this approval would change, by the file as this machine has it."""
         from perdure.tools.overwriting import overwrite
 
-        plan, path, content = await self._store.read(answers.asked_write, turn_id, approval_id)
-        return await asyncio.to_thread(overwrite, self.settings, Path(plan.workspace), path, content)
+        path, content = await self._store.read(answers.asked_write, turn_id, approval_id)
+        return await asyncio.to_thread(overwrite, self.settings, await self.folder_of(turn_id), path, content)
 
     async def send(self, turn_id: str, message: str, *, message_id: str | None = None) -> Turn:
         """Steer a turn. Gives the turn that has the message: a new one, if it came too late for this one.
@@ -480,6 +524,9 @@ class Client:
             services, self.picked_up = await stack.enter_async_context(host(runtime, self._store, self._cluster, parts))
             # Pinning at once gives a wrong tool or workspace an error here, instead of a failed turn.
             self._planner = lambda tx, asked: services.planner(tx, asked) if asked.origin == self._origin else None
+
+    def _files(self, turn_id: str) -> History:
+        return History(self.settings, self._store, turn_id)
 
     async def _route(self) -> Route:
         """Asked before a turn is accepted, so that a caller who is refused has left nothing behind."""
