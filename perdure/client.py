@@ -330,10 +330,6 @@ class Client:
         """The calls whose effects outside the files a retry from that step cannot take back."""
         return await self._files(turn_id).lasting_calls(from_step)
 
-    async def folder_of(self, turn_id: str) -> Path:
-        """Where the turn's tools work: its workspace, or this home's private copy of that once there is one."""
-        return await self._files(turn_id).folder()
-
     async def diff(self, turn_id: str, *, step: int | None = None, patches: bool = True) -> Diff:
         """What the turn's finished calls, or those of one step, changed. Steps count from 1."""
         return await self._files(turn_id).diff(step, patches)
@@ -384,7 +380,7 @@ class Client:
         from perdure.tools.overwriting import overwrite
 
         path, content = await self._store.read(answers.asked_write, turn_id, approval_id)
-        return await asyncio.to_thread(overwrite, self.settings, await self.folder_of(turn_id), path, content)
+        return await asyncio.to_thread(overwrite, self.settings, await self._files(turn_id).folder(), path, content)
 
     async def send(self, turn_id: str, message: str, *, message_id: str | None = None) -> Turn:
         """Steer a turn. Gives the turn that has the message: a new one, if it came too late for this one.

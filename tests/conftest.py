@@ -78,12 +78,19 @@ async def client(project):
 
 
 @pytest.fixture
-async def page():
-    """A tab of a real Chromium."""
-    chromium = shutil.which("chromium")
-    assert chromium, "These tests need `chromium` on PATH. On Debian, `make test` installs it."
+def browser_name():
+    return "chromium"
+
+
+@pytest.fixture
+async def page(browser_name):
+    """A tab of a real browser."""
+    program = shutil.which(browser_name)
+    assert program, f"These tests need `{browser_name}` on PATH. On Debian, `make test` installs it."
     expect.set_options(timeout=60_000)
     async with async_playwright() as playwright:
-        context = await (await playwright.chromium.launch(executable_path=chromium)).new_context()
+        stock = {"channel": "moz-firefox"} if browser_name == "firefox" else {}
+        browser = await getattr(playwright, browser_name).launch(executable_path=program, **stock)
+        context = await browser.new_context()
         context.set_default_timeout(60_000)
         yield await context.new_page()

@@ -1,5 +1,5 @@
 #!/bin/sh
-# The tests drive a real Chromium, a real bubblewrap, and the real AG-UI client from npm.
+# The tests drive real browsers, a real bubblewrap, and the real AG-UI client from npm.
 set -eu
 
 has() { command -v "$1" >/dev/null; }
@@ -14,14 +14,14 @@ try:
     find_bubblewrap(None)
 except perdure.PerdureError as error:
     raise SystemExit(error)'
-has chromium && exit
+has chromium && has firefox && exit
 
-advice="The tests need chromium on PATH. Install it (on Debian, as root: apt-get install chromium), and run make test again."
+advice="The tests need chromium and firefox on PATH. Install them (on Debian, as root: apt-get install chromium firefox-esr), and run make test again."
 has apt-get || fail "$advice"
 sudo=
 [ "$(id -u)" = 0 ] || { has sudo && sudo=sudo; } || fail "$advice"
 
-echo "Installing Chromium for the console's tests" >&2
+echo "Installing browsers for the console's tests" >&2
 $sudo apt-get update -qq || fail "$advice"
-$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium fonts-liberation || fail "$advice"
-has chromium || fail "$advice"
+$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium firefox-esr fonts-liberation || fail "$advice"
+has chromium && has firefox || fail "$advice"

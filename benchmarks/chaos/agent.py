@@ -34,7 +34,7 @@ class Agent:
         return calls(*wanted, text=text, delay=0.03)
 
     def _call(self, entry, is_child):
-        command = f'echo {entry} >> "$LEDGERS/ledger"; echo {entry} > {entry}; sleep 0.6; echo appended {entry}'
+        command = f'echo {entry} >> "$LEDGERS/ledger"; echo {entry} > {entry} && sleep 0.6 && echo appended {entry}'
         weighted = [
             (6, ("append", {"entry": entry})),
             (1, ("append_if_approved", {"entry": entry})),

@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter, defaultdict
+from pathlib import Path
 from urllib.parse import quote
 
 from benchmarks.chaos.agent import serials
+from benchmarks.chaos.users import turn_path
 from perdure.types.messages import Message, unpaired
 
 _ENTRY = r"entry-\d+-\d+"
@@ -40,6 +42,7 @@ async def audit(users, agent, receiver, ledgers):
         "readers that missed or repeated an event": [
             story.id for story in users.stories if story.id in logs and story.heard != logs[story.id]
         ],
+        "finished files missing from a diff or the workspace": await _missing_files(users, turns, logs),
         "changes missed, or delivered out of order": _bad_deliveries(turns, await users.changes(), receiver.taken),
     }
     kinds = Counter(event.get("name") or event["type"] for event in events)
@@ -47,6 +50,7 @@ async def audit(users, agent, receiver, ledgers):
         "turns": len(turns),
         "delegated": sum(bool(turn["parent_id"]) for turn in turns.values()),
         "of tenants": sum(bool(turn["tenant"]) for turn in turns.values()),
+        "files": sum(len(_written(log)) for log in logs.values()),
         **{f"model calls in {api}": count for api, count in Counter(each.api for each in agent.asked).items()},
         "webhooks": len(receiver.taken),
         "ledger lines": len(ledger),
@@ -92,6 +96,30 @@ def _missing_work(saved, events, ledger):
     announced = [event["content"] for event in events if event["type"] == "TOOL_CALL_RESULT"]
     reported = re.findall(f"appended ({_ENTRY})", " ".join(results))
     return [*(set(ledger) - asked_for), *(set(reported) - set(ledger)), *(Counter(announced) - Counter(results))]
+
+
+async def _missing_files(users, turns, logs):
+    """A diff may lack a file only if it says that it has a gap. A private copy's files must survive an apply."""
+    missing, roots = [], [turn for turn in turns.values() if turn["id"] in logs and not turn["parent_id"]]
+    for turn in roots:  # each conversation's newest comes first
+        family = [id for id, each in turns.items() if turn["id"] in (id, each["parent_id"])]
+        diff = (await users.insist("GET", turn_path(turn["id"], "diff"), params={"format": "stat"})).json()
+        if diff["isolated"] and turn is next(
+            each for each in roots if each["conversation_id"] == turn["conversation_id"]
+        ):
+            (await users.insist("POST", turn_path(turn["id"], "apply"))).raise_for_status()
+        for entry in (entry for id in family for entry in _written(logs[id])):
+            file = Path(turn["workspace"], entry)
+            if not (diff["gaps"] or entry in (each["path"] for each in diff["files"])):
+                missing.append(f"{entry} from the diff of {turn['id']}")
+            if not (file.exists() and file.read_text() == entry + "\n"):
+                missing.append(f"{entry} from the workspace of {turn['id']}")
+    return missing
+
+
+def _written(log):
+    results = " ".join(event["content"] for _, event in log if event["type"] == "TOOL_CALL_RESULT")
+    return re.findall(f"(?:appended|bytes to) ({_ENTRY})", results)
 
 
 def _bad_steering(stories, saved):

@@ -16,7 +16,10 @@ def _write(name, line):
 @perdure.tool
 def append(entry: str, context: perdure.ToolContext) -> str:
     """Append to the ledger, and leave a file in the workspace."""
-    (context.workspace / entry).write_text(entry + "\n")
+    try:
+        (context.workspace / entry).write_text(entry + "\n")
+    except OSError as error:  # a private copy is on the disk that gets full
+        raise perdure.ToolError(error.strerror) from None
     _write("ledger", entry)
     return f"appended {entry}"
 

@@ -53,7 +53,7 @@ class Users:
         ways = {"model": APIS[user % 3]}
         if not tenant:
             (self._workspace / f"user-{user}").mkdir()
-            ways["workspace"] = f"user-{user}"
+            ways |= {"workspace": f"user-{user}", "isolated": user % 4 == 0}
         for n in itertools.count():
             if self.leaving:
                 return

@@ -37,7 +37,7 @@ async def show(client: perdure.Client, turn: Turn) -> None:
         screen.err.print(calls.question(_question(turn)))
         return
     approval = turn.approvals[0]
-    screen.err.print(calls.whole(approval, await client.folder_of(turn.id)))
+    screen.err.print(await calls.whole(client, turn.id, approval))
     if like := _rules_for(turn):
         screen.note(f"[r]emember allows this from now on: {', '.join(like)}")
     if approval.tool == "shell" and approval.arguments.get("unsandboxed"):

@@ -1,23 +1,24 @@
 """A tool call for a person to read: on one line, whole when it asks for an approval, and what came of it."""
 
-import difflib
+from __future__ import annotations
+
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
 
 from pydantic import JsonValue
 from rich.console import Group
 from rich.panel import Panel
 from rich.text import Text
 
+import perdure
 from perdure.cli.screen import text
+from perdure.errors import Conflict, NotFound
 from perdure.text import headline
 from perdure.types.turns import Approval, Question
 
 _MAIN_ARGUMENTS = {"shell": "command", "write_file": "path", "edit_file": "path", "delegate": "task"}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "dim"}
-_LARGEST_COMPARED = 200_000
 
 
 def line(tool: str, arguments: str) -> Text:
@@ -28,17 +29,22 @@ def line(tool: str, arguments: str) -> Text:
     return Text.assemble(text(headline(tool), "bold"), " ", text(headline(arguments, 160)))
 
 
-def whole(approval: Approval, workspace: Path) -> Panel:
+async def whole(client: perdure.Client, turn_id: str, approval: Approval) -> Panel:
     """Nothing is cut or left out: the person answers for all of it."""
+    from perdure.tools.overwriting import compared
+
     rest = dict(approval.arguments)
     match approval.tool, approval.arguments:
         case "shell", {"command": str()}:
             body = [Text.assemble(("$ ", "dim"), text(rest.pop("command"), "bold"))]
         case "edit_file", {"path": str(), "old": str(old), "new": str(new)}:
-            body = [text(rest["path"], "bold"), *_diff(old, new)]
+            body = [text(rest["path"], "bold"), *_diff(compared(old, new))]
             rest = {name: value for name, value in rest.items() if name not in ("path", "old", "new")}
         case "write_file", {"path": str(path), "content": str(content)}:
-            body = [text(path, "bold"), *_diff(_present(workspace, path), content)]
+            try:
+                body = [text(path, "bold"), *_diff((await client.overwrite(turn_id, approval.id)).lines)]
+            except (Conflict, NotFound) as error:
+                body = [text(path, "bold"), *_diff(compared("", content)), text(str(error), "yellow")]
             rest = {name: value for name, value in rest.items() if name not in ("path", "content")}
         case _:
             body = []
@@ -77,20 +83,9 @@ def _gist(tool: str, given: Mapping[str, JsonValue]) -> str:
     return " ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in given.items())
 
 
-def _diff(old: str, new: str) -> Iterator[Text]:
-    """With every line of `new`, since the worker's copy of a file may differ from the one here."""
-    before, after = (each.removesuffix("\n").split("\n") if each else [] for each in (old, new))
-    lines = list(difflib.unified_diff(before, after, n=len(before), lineterm=""))[3:]
-    for each in lines or [f" {same}" for same in after]:
-        yield text(f"{each[0]} {each[1:]}", _DIFF_STYLES.get(each[0], ""))
-
-
-def _present(workspace: Path, path: str) -> str:
-    with suppress(OSError, ValueError, RuntimeError):
-        file = (workspace / path).resolve()
-        if file.is_relative_to(workspace) and file.is_file() and file.stat().st_size <= _LARGEST_COMPARED:
-            return file.read_text(encoding="utf-8")
-    return ""
+def _diff(lines: list[str]) -> Iterator[Text]:
+    for each in lines:
+        yield text(f"{each[0]} {each[1:]}".removesuffix("\n"), _DIFF_STYLES.get(each[0], ""))
 
 
 def question(asked: Question) -> Text:

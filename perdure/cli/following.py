@@ -46,7 +46,7 @@ async def follow(client: perdure.Client, turn: Turn, signals: Signals, *, json: 
     else:
         outcome.answer(turn)
     outcome.explain(turn)
-    outcome.next_steps(turn, client.settings.workspace)
+    await outcome.next_steps(client, turn)
     outcome.loose_ends(turn)
     if turn.end_reason:
         await files.summarise(client, turn)

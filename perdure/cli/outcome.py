@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
+import perdure
 from perdure.cli import calls, screen
 from perdure.cli.prose import Prose
 from perdure.text import headline
@@ -37,11 +36,11 @@ def explain(turn: Turn) -> None:
             screen.note(f"‖ The turn is waiting for an {'approval' if turn.approvals else 'answer'}.", "yellow")
 
 
-def next_steps(turn: Turn, workspace: Path) -> None:
+async def next_steps(client: perdure.Client, turn: Turn) -> None:
     attach = {"then follow it": screen.command("turns attach", turn.id)}
     if turn.status == "waiting":
         for approval in turn.approvals:
-            screen.err.print(calls.whole(approval, workspace))
+            screen.err.print(await calls.whole(client, turn.id, approval))
             screen.offer(
                 {verb: screen.command(f"turns {verb}", turn.id, approval.id) for verb in ("approve", "deny")} | attach
             )

@@ -49,7 +49,7 @@ async def show(turn: TurnId, /, *, json: Json = False) -> None:
         screen.as_json(found)
     else:
         _describe(found)
-        outcome.next_steps(found, client.settings.workspace)
+        await outcome.next_steps(client, found)
         outcome.loose_ends(found)
 
 

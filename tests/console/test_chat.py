@@ -5,12 +5,13 @@ import threading
 
 from playwright.async_api import expect
 
-from tests.console.using import answered, button, send
+from tests.console.using import answered, button, in_both_browsers, send
 from tests.scripted_model import call, calls, fail, say
 
 UNTIL_GO = "echo early; until [ -e go ]; do sleep 0.1; done; echo late"
 
 
+@in_both_browsers
 async def test_a_turn_shows_its_reasoning_its_calls_and_a_message_that_steers_it(console, model, project):
     model.script(calls(("shell", {"command": UNTIL_GO}), reasoning="Let me look."), say("It is **done**."))
     await send(console, "Run it.")
@@ -36,6 +37,7 @@ async def test_a_turn_shows_its_reasoning_its_calls_and_a_message_that_steers_it
     assert model.requests[1].messages[-1] == {"role": "user", "content": "Be brief."}
 
 
+@in_both_browsers
 async def test_calls_are_approved_and_denied_with_their_command_or_diff_in_view(project, address, page, model, client):
     (project.folder / "a.txt").write_text("old\n")
     model.script(
@@ -59,6 +61,7 @@ async def test_calls_are_approved_and_denied_with_their_command_or_diff_in_view(
     assert "I need it." in model.requests[2].messages[-1]["content"]
 
 
+@in_both_browsers
 async def test_a_stop_keeps_the_text_so_far_and_a_failed_turn_can_be_retried(console, model):
     model.script(say("Once upon a", hold=threading.Event()), fail(400, "No such luck."), say("The end."))
     await send(console, "Tell a story.")

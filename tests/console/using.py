@@ -3,7 +3,10 @@
 import asyncio
 from urllib.parse import urlencode
 
+import pytest
 from playwright.async_api import expect
+
+in_both_browsers = pytest.mark.parametrize("browser_name", ["chromium", "firefox"])
 
 
 async def send(page, message):

@@ -71,7 +71,7 @@ METHODS_OF_END_USERS = {
 }
 OTHER_METHODS = {
     *("run", "answer", "model_of", "stop_command", "shutdown", "resume", "retry"),
-    *("diff", "patch", "undo", "redo", "apply", "lasting_calls", "folder_of"),
+    *("diff", "patch", "undo", "redo", "apply", "lasting_calls"),
     *("fork", "compact", "delete_conversation", "erase", "usage", "status", "tally"),
     *("changes", "ensure_worker", "has_work", "overwrite"),
 }
