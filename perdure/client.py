@@ -18,6 +18,7 @@ from perdure.attachments import Attachment, prepare
 from perdure.cluster import Cluster
 from perdure.errors import Conflict, InvalidRequest, NotCompleted, NotFound, TooLarge, explain
 from perdure.settings import Settings
+from perdure.snapshots.history import History
 from perdure.store import (
     Store,
     admission,
@@ -26,6 +27,7 @@ from perdure.store import (
     deletion,
     deliveries,
     ending,
+    history,
     requests,
     steering,
     sweep,
@@ -37,14 +39,16 @@ from perdure.store import (
 )
 from perdure.store.admission import Planner, Route
 from perdure.store.transaction import Transaction
+from perdure.text import digest
 from perdure.tools import Tool
 from perdure.tools.agent import Agent, Output
 from perdure.types.agents import Offers
 from perdure.types.changes import Change, start_of
-from perdure.types.conversations import Conversation, ConversationSummary
+from perdure.types.conversations import Conversation, ConversationFilter, ConversationSummary
 from perdure.types.events import NEEDS_SOMEONE, Event
 from perdure.types.messages import AttachmentRef, Message, ToolSpec, unpaired
 from perdure.types.payloads import ApproveSignal, Ending, Resume
+from perdure.types.snapshots import Diff, LastingCall
 from perdure.types.tenants import DailyUsage, TenantName
 from perdure.types.turns import (
     MAX_ATTACHMENTS,
@@ -53,6 +57,7 @@ from perdure.types.turns import (
     Command,
     EndReason,
     Id,
+    Overwrite,
     Page,
     PauseReason,
     ServiceStatus,
@@ -150,6 +155,7 @@ class Client:
         system_prompt: str | None = None,
         tools: Sequence[str] | None = None,
         workspace: str | None = None,
+        isolated: bool = False,
         approval: Literal["ask", "auto", "sandbox"] | None = None,
         for_end_user: bool = False,
         max_steps: int | None = None,
@@ -231,12 +237,14 @@ class Client:
         conversation_id: str | None = None,
         workspace: str | None = None,
         metadata: Mapping[str, JsonValue] | None = None,
+        retryable: bool = False,
         limit: int = 50,
         after: str | None = None,
     ) -> Page[Turn]:
         """Turns, newest first, that match every filter. `reason` is an end reason or a pause reason.
 
-        `workspace` is the absolute path at which their conversations work.
+        `workspace` is the absolute path at which their conversations work. `retryable` leaves only the failed turns
+        that a retry can still carry on.
         """
         statuses = [status] if isinstance(status, str) else list(status)
         with _checking():
@@ -246,6 +254,7 @@ class Client:
                 conversation_id=conversation_id,
                 workspace=workspace,
                 metadata=dict(metadata or {}),
+                retryable=retryable,
             )
         page = await self._store.read(turns.page, wanted, limit, after)
         return Page(items=self._linked(*page.items), next=page.next)
@@ -279,18 +288,31 @@ class Client:
         self,
         turn_id: str,
         *,
+        from_step: int | None = None,
+        message: str | None = None,
         model: str | None = None,
         max_steps: int | None = None,
         max_tokens: int | None = None,
         max_seconds: float | None = None,
         max_cost: float | None = None,
     ) -> Turn:
-        """The turn that carries the work on: this one if it is paused, and a new one after a failure or a limit."""
+        """The turn that carries the work on: this one if it is paused, and a new one after a failure or a limit.
+
+        With `from_step`, a new turn in a fork, with the files and messages as before that step, and then any `message`.
+        """
         changes = {
-            name: value for name, value in locals().items() if name.startswith(("model", "max_")) and value is not None
+            name: value
+            for name, value in locals().items()
+            if name.startswith(("model", "message", "max_")) and value is not None
         }
         with _checking():
             checked = TurnRequest.model_validate({"message": "-", **changes}).model_dump(include=set(changes))
+        if from_step is not None:
+            route = await self._route()
+            await self._lend_keys(turn_id)
+            return await self.turn(await self._files(turn_id).retry(from_step, route, checked, self._planner))
+        if message is not None:
+            raise InvalidRequest("message: goes with from_step. To steer a turn, send it the message.")
         if (await self.turn(turn_id)).status != "paused":
             route = await self._route()
             await self._lend_keys(turn_id)
@@ -302,6 +324,30 @@ class Client:
         if checked:
             await self._store.write(requests.change_model, turn_id, checked["model"])
         return await self._resume(turn_id, checked.get("model"))
+
+    async def lasting_calls(self, turn_id: str, from_step: int) -> list[LastingCall]:
+        """The calls whose effects outside the files a retry from that step cannot take back."""
+        return await self._files(turn_id).lasting_calls(from_step)
+
+    async def diff(self, turn_id: str, *, step: int | None = None, patches: bool = True) -> Diff:
+        """What the turn's finished calls, or those of one step, changed. Steps count from 1."""
+        return await self._files(turn_id).diff(step, patches)
+
+    async def patch(self, turn_id: str, *, step: int | None = None) -> bytes:
+        """The same as a patch that `git apply` takes."""
+        return await self._files(turn_id).patch(step)
+
+    async def undo(self, turn_id: str, *, step: int | None = None) -> Diff:
+        """Take back the turn's changes from `step` on, and keep everyone else's. Or raise `FileConflict`."""
+        return await self._files(turn_id).undo(step)
+
+    async def redo(self, turn_id: str) -> Diff:
+        """Take back the turn's latest undo."""
+        return await self._files(turn_id).redo()
+
+    async def apply(self, turn_id: str) -> Diff:
+        """Merge an isolated conversation's changes into the workspace. Or raise `FileConflict`."""
+        return await self._files(turn_id).apply()
 
     async def approve(
         self,
@@ -328,12 +374,23 @@ class Client:
         await self._store.write(answers.answer, turn_id, given.key, given.value)
         return await self.turn(turn_id)
 
-    async def send(self, turn_id: str, message: str) -> Turn:
-        """Steer a turn. Gives the turn that has the message: a new one, if it came too late for this one."""
+    async def overwrite(self, turn_id: str, approval_id: str) -> Overwrite:
+        """What a `write_file` that waits for this approval would change, by the file as this machine has it."""
+        from perdure.tools.overwriting import overwrite
+
+        path, content = await self._store.read(answers.asked_write, turn_id, approval_id)
+        return await asyncio.to_thread(overwrite, self.settings, await self._files(turn_id).folder(), path, content)
+
+    async def send(self, turn_id: str, message: str, *, message_id: str | None = None) -> Turn:
+        """Steer a turn. Gives the turn that has the message: a new one, if it came too late for this one.
+
+        A message with the `message_id` of an earlier one to this turn is not delivered again.
+        """
         with _checking():
             text = TurnRequest(message=message).message
+        key = digest(_id("message_id", message_id) or secrets.token_hex(8))[:16]
         await self._cluster.check()
-        sent = await self._store.write(steering.send, turn_id, secrets.token_hex(8), text)
+        sent = await self._store.write(steering.send, turn_id, key, text)
         return await self.turn(sent if isinstance(sent, str) else turn_id)
 
     async def conversation(
@@ -343,12 +400,26 @@ class Client:
 
         `limit` gives only the newest messages, and that page's `earlier` is the `before` of the next.
         """
-        return await self._store.read(conversations.get, conversation_id, context=context, limit=limit, before=before)
+        if limit is None:
+            return await self._store.read(conversations.get, conversation_id, context=context, before=before)
+        page = await self._store.read(history.page, conversation_id, limit, context=context, before=before)
+        linked = zip(page.ended, self._linked(*(each.turn for each in page.ended)), strict=True)
+        return page.model_copy(update={"ended": [each.model_copy(update={"turn": turn}) for each, turn in linked]})
 
     async def conversations(
-        self, *, source: str | None = None, limit: int = 50, after: str | None = None
+        self,
+        *,
+        source: str | None = None,
+        search: str | None = None,
+        delegated: bool = True,
+        order: Literal["created", "activity"] = "created",
+        limit: int = 50,
+        after: str | None = None,
     ) -> Page[ConversationSummary]:
-        return await self._store.read(conversations.page, _id("source", source), limit, after)
+        """Newest first. `search` looks in titles, and in what the user and the model said."""
+        with _checking():
+            wanted = ConversationFilter(source=source, search=search, delegated=delegated, order=order)
+        return await self._store.read(conversations.page, wanted, limit, after)
 
     async def fork(self, conversation_id: str, *, into: str | None = None) -> Conversation:
         """A new conversation with the same messages so far."""
@@ -448,6 +519,9 @@ class Client:
             services, self.picked_up = await stack.enter_async_context(host(runtime, self._store, self._cluster, parts))
             # Pinning at once gives a wrong tool or workspace an error here, instead of a failed turn.
             self._planner = lambda tx, asked: services.planner(tx, asked) if asked.origin == self._origin else None
+
+    def _files(self, turn_id: str) -> History:
+        return History(self.settings, self._store, turn_id)
 
     async def _route(self) -> Route:
         """Asked before a turn is accepted, so that a caller who is refused has left nothing behind."""

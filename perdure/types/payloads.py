@@ -76,6 +76,9 @@ class Plan(BaseModel, frozen=True):
     outlets: list[str] = []
     """Those that are told of its changes."""
     origin: str | None = None
+    snapshots: bool = False
+    copy_id: str | None = None
+    """The private copy of `workspace` in which an isolated conversation works."""
     depth: int = 0
     """How many turns are above a delegated one."""
     # The rest is known once the turn has its conversation.

@@ -130,6 +130,8 @@ class TurnRequest(BaseModel, frozen=True):
     """Narrows the worker's tools to these."""
     workspace: Line | None = None
     """A folder under the configured workspace."""
+    isolated: bool = False
+    """Work in a private copy of the workspace, until `apply`. A conversation remembers it."""
     approval: Literal["ask", "auto", "sandbox"] | None = None
     """`auto` waives this turn's `ask` approvals, but none that needs an operator. `sandbox` confines it instead."""
     for_end_user: bool = False
@@ -156,6 +158,14 @@ class Approval(BaseModel, frozen=True):
     operator: bool = False
     """Whether a chat user is barred from answering it."""
     expires_at: datetime | None = None
+
+
+class Overwrite(BaseModel, frozen=True):
+    """What a `write_file` that waits for its approval would do to the file as it now is."""
+
+    is_new: bool
+    lines: list[str]
+    """Every line of both versions, each after `-`, `+` or a space, and with its line break."""
 
 
 class Question(BaseModel, frozen=True):
@@ -201,6 +211,8 @@ class Checkpoint(BaseModel, frozen=True):
     iteration: int = 0
     head: str | None = None
     """The hash of the transcript's last message."""
+    snapshot: str | None = None
+    """The id of the workspace's files after the newest call that could change them."""
     assistant_message: Message | None = None
     completed_tool_results: list[Message] = []
     pending_tool_calls: list[ToolCall] = []
@@ -241,6 +253,8 @@ class Turn(BaseModel, frozen=True):
     agent: str | None = None
     error: str | None
     metadata: dict[str, JsonValue]
+    workspace: str | None = None
+    """The folder that it works in, once a worker has settled that."""
     ephemeral: bool
     created_at: datetime
     started_at: datetime | None
@@ -250,10 +264,14 @@ class Turn(BaseModel, frozen=True):
     usage: Usage
     approvals: list[Approval]
     questions: list[Question] = []
+    steering: list[str] = []
+    """The messages that the model has yet to see, each cut in the middle past 2,000 characters."""
     wakes_at: datetime | None = None
     """While it sleeps."""
     checkpoint: Checkpoint | None
     retry_of: str | None
+    retryable: bool = False
+    """Whether it has failed, and a retry can still carry it on."""
     parent_id: str | None
     """The turn that delegated this one."""
     followed_by: str | None
@@ -274,6 +292,7 @@ class TurnFilter(BaseModel, frozen=True):
     conversation_id: Annotated[str, AfterValidator(lambda id: id if is_stored_id(id) else _id(id))] | None = None
     workspace: Line | None = None
     metadata: Annotated[dict[str, JsonValue], Field(max_length=16)] = {}
+    retryable: bool = False
 
     def statuses(self) -> list[Status]:
         """A pause reason implies its status, which an index can find."""

@@ -30,10 +30,16 @@ ROUTES = {
     "GET /v1/turns/{turn_id}/events": (404, True, None),
     "POST /v1/turns/{turn_id}/messages": (404, True, {"message": "Hi."}),
     "POST /v1/turns/{turn_id}/approvals/{approval_id}": (404, True, {"approved": False}),
+    "GET /v1/turns/{turn_id}/approvals/{approval_id}/diff": (404, False, None),
     "POST /v1/turns/{turn_id}/answers/{key}": (404, False, {"value": 1}),  # unless the question is for the user
     "POST /v1/turns/{turn_id}/shutdown": (404, False, None),
     "POST /v1/turns/{turn_id}/resume": (404, False, None),
     "POST /v1/turns/{turn_id}/retry": (404, False, None),
+    "GET /v1/turns/{turn_id}/retry": (404, False, None),
+    "GET /v1/turns/{turn_id}/diff": (404, False, None),
+    "POST /v1/turns/{turn_id}/undo": (404, False, None),
+    "POST /v1/turns/{turn_id}/redo": (404, False, None),
+    "POST /v1/turns/{turn_id}/apply": (404, False, None),
     "POST /v1/turns/{turn_id}/commands/{command_id}/stop": (404, False, None),
     "POST /v1/turns/{turn_id}/stop": (404, True, None),
     "GET /v1/changes": (OWN_IDS, False, None),
@@ -65,8 +71,9 @@ METHODS_OF_END_USERS = {
 }
 OTHER_METHODS = {
     *("run", "answer", "model_of", "stop_command", "shutdown", "resume", "retry"),
+    *("diff", "patch", "undo", "redo", "apply", "lasting_calls"),
     *("fork", "compact", "delete_conversation", "erase", "usage", "status", "tally"),
-    *("changes", "ensure_worker", "has_work"),
+    *("changes", "ensure_worker", "has_work", "overwrite"),
 }
 
 
@@ -99,7 +106,7 @@ async def send(http, route, ids, **headers):
 
 async def attempt(client, name, ids):
     """What the method gives or raises."""
-    values = ids | {"message": "Hi.", "value": 1, "agent": perdure.Agent("nobody")}
+    values = ids | {"message": "Hi.", "value": 1, "from_step": 1, "agent": perdure.Agent("nobody")}
     parameters = inspect.signature(method := getattr(client, name)).parameters.values()
     wanted = [each.name for each in parameters if each.default is each.empty or each.name == "conversation_id"]
     try:
