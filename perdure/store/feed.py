@@ -37,13 +37,9 @@ class _Watch:
     sealed: asyncio.Event = field(default_factory=asyncio.Event)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     recent: deque[Event] = field(default_factory=lambda: deque(maxlen=64))
-    large: WeakValueDictionary[int, Event] = field(default_factory=WeakValueDictionary)
-
-    def shared(self, news: News) -> News:
-        """Readers that are at the same large event hold one copy between them. A page ends at such an event."""
-        if news.events:
-            news.events[-1] = self.large.setdefault(news.events[-1].id, news.events[-1])
-        return news
+    page_ends: WeakValueDictionary[int, Event] = field(default_factory=WeakValueDictionary)
+    """A large event ends its page. Readers that are at the same one hold one copy between them."""
+    reading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def learn(self, news: News) -> None:
         last_event = news.events[-1].id if news.events else news.last_event
@@ -83,7 +79,7 @@ class Feed:
                 if watch.recent and watch.recent[0].id <= after + 1 <= watch.last_event:
                     events = [event for event in watch.recent if event.id > after]
                 else:
-                    news = watch.shared(await self._read(turn_id, after))
+                    news = await self._page(watch, turn_id, after)
                     if news.sealed and not news.events:
                         return
                     watch.learn(news._replace(events=[]))
@@ -138,6 +134,16 @@ class Feed:
                 del self._watches[turn_id]
             if not self._watches:
                 self._watching.clear()
+
+    async def _page(self, watch: _Watch, turn_id: str, after: int) -> News:
+        """One at a time, or a crowd of readers would have a copy each before any could be shared."""
+        async with watch.reading:
+            if held := watch.page_ends.get(after + 1):
+                return News([held], held.id, held.is_last)
+            news = await self._read(turn_id, after)
+            if news.events:
+                news.events[-1] = watch.page_ends.setdefault(news.events[-1].id, news.events[-1])
+            return news
 
     async def _read(self, turn_id: str, after: int) -> News:
         while True:
