@@ -181,7 +181,7 @@ class Chat {
   async #stopTurn(id) {
     const { stopped } = await post(`${turnPath(id)}/stop`);
     const turn = await get(turnPath(id));
-    if (!stopped || turn.started_at || turn.retry_of) return;
+    if (!stopped || turn.started_at || !turn.has_message) return;
     const { message, attachments } = await get(`${turnPath(id)}/request`);
     this.composer.restore(message, []);
     this.composer.restore("", await Promise.all(attachments.map((each) => download(turn.conversation_id, each))));

@@ -29,13 +29,14 @@ export class SteadyList {
   /** Each item has a `key`, and a function `draw` that gives its node. */
   show(items) {
     const keys = new Set(items.map(({ key }) => key));
-    // A chat's one prompt, which this person has just answered, need not stay.
-    const isDone = [...this.#nodes].every(([key, node]) => !keys.has(key) && node.wasUsed);
+    // A chat's last prompt need not stay once this person has answered it.
+    const [lastKey, last] = [...this.#nodes].at(-1) ?? [];
+    if (last?.wasUsed && !keys.has(lastKey) && this.#nodes.delete(lastKey)) last.remove();
     for (const { key, draw } of items) {
       if (!this.#nodes.has(key)) this.#nodes.set(key, this.node.appendChild(draw()));
     }
     for (const [key, node] of this.#nodes) node.inert = !keys.has(key);
-    if (isDone || !this.node.matches(":hover")) this.#sweep();
+    if (!this.node.matches(":hover")) this.#sweep();
   }
 
   #sweep() {

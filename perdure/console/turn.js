@@ -28,7 +28,7 @@ export class LiveTurn {
 
   constructor(turn, request) {
     this.turn = turn;
-    if (!turn.retry_of)
+    if (turn.has_message)
       this.#story.append(userMessage(request.message), attached(turn.conversation_id, request.attachments) ?? "");
   }
 

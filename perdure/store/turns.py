@@ -12,7 +12,7 @@ from perdure.types.turns import Page, ServiceStatus, Status, Turn, TurnFilter
 
 _OWN = [
     *("id", "tenant", "conversation_id", "title", "end_reason", "answer", "output", "agent", "ephemeral"),
-    *("created_at", "started_at", "ended_at", "retry_of", "parent_id", "followed_by"),
+    *("created_at", "started_at", "ended_at", "has_message", "retry_of", "parent_id", "followed_by"),
 ]
 _SHOWN = ["status", "pause_reason", "error", "next_retry_at"]
 _workspace = select(ConversationRow.workspace).where(ConversationRow.id == bindparam("conversation")).scalar_subquery()

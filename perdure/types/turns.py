@@ -269,6 +269,8 @@ class Turn(BaseModel, frozen=True):
     wakes_at: datetime | None = None
     """While it sleeps."""
     checkpoint: Checkpoint | None
+    has_message: bool = True
+    """False for a compaction, and for a retry that only carries on."""
     retry_of: str | None
     retryable: bool = False
     """Whether it has failed, and a retry can still carry it on."""
