@@ -13,7 +13,7 @@ export class Composer {
   #picker = element("input", { type: "file", multiple: true, accept: "image/*,application/pdf", hidden: true });
   #agent = element("select", { ariaLabel: "Agent", hidden: true });
   #models = element("datalist", { id: "models" });
-  #model = element("input.model", { ariaLabel: "Model", placeholder: "Default model" });
+  #model = element("input.model", { ariaLabel: "Model", placeholder: "Model" });
   #send = element("button.primary");
   #stop;
   #key;
@@ -138,7 +138,7 @@ export class Composer {
     if (!caller.offers) return;
     const { agents, models } = caller.offers;
     const options = Object.entries(agents).map(([value, title]) => element("option", { value, title }, value));
-    morph(this.#agent, [element("option", { value: "" }, "Default agent"), ...options]);
+    morph(this.#agent, [element("option", { value: "" }, "Agent"), ...options]);
     this.#agent.hidden = options.length < (caller.end_user ? 2 : 1);
     morph(
       this.#models,
