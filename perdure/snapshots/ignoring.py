@@ -43,6 +43,11 @@ class Ignores:
         config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
         return repr([self.top.as_posix(), *map(_stamp, (self._exclude, config / "git/ignore", *above))])
 
+    @property
+    def index_version(self) -> object:
+        """It changes with `tracked`."""
+        return [_stamp(self._own / "index")]
+
     def among(self, paths: Sequence[str]) -> set[str]:
         """Those of these absolute paths that a rule matches."""
         matched = set()

@@ -18,6 +18,7 @@ from perdure.snapshots import disk, trees
 from perdure.snapshots.ignoring import Ignores
 from perdure.snapshots.objects import NoSnapshot, Objects, Owner, replace
 from perdure.snapshots.trees import Entry, mark
+from perdure.snapshots.watching import Watch
 from perdure.text import digest
 
 MAX_FILES = 150_000
@@ -25,11 +26,13 @@ MAX_BYTES = 2 * 1024**3
 MAX_DEPTH = 100
 WORTH_SAVING = 200
 """How many files a snapshot must have read for its stamps to be saved for other processes."""
+WORTH_WATCHING = 2000
+"""With fewer files, it is quick enough to look at each."""
 
 _SETTINGS = re.compile(r"perdure\.toml|\.env(\.(?!example$|sample$|template$|dist$).*)?", re.IGNORECASE)
 
-Stamp = tuple[int, int, int, int]
-"""A file's mode, size, inode and time of change. No program can set that time."""
+Stamp = tuple[int, int, int, int, int]
+"""A file's mode, size, inode, time of change and count of links. No program can set that time."""
 
 
 class PastTheLimit(NoSnapshot):
@@ -50,6 +53,8 @@ class Folder(NamedTuple):
     folders: dict[str, "Folder"]
     size: int
     """Of its own files."""
+    total: tuple[int, int] = (0, 0)
+    """How many files and bytes it has at any depth, when all were last counted."""
 
 
 _UNSEEN = Folder("", "", {}, frozenset(), {}, {}, 0)
@@ -65,6 +70,15 @@ class Scan(NamedTuple):
         return self.top.id
 
 
+@dataclass
+class _Watched:
+    watch: Watch = field(default_factory=Watch)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    top: Folder | None = None
+    """As it was when the watch last caught up."""
+
+
+_watched = LRUCache[tuple[Path, Path, str], _Watched](4)
 _latest = LRUCache[tuple[Path, Path], Scan](16)
 _remembering = threading.Lock()
 
@@ -77,14 +91,17 @@ def latest(objects: Objects, root: Path) -> Scan | None:
 
 
 def take(objects: Objects, root: Path, private: Collection[str], owner: Owner) -> Scan:
-    """Look at every file. `private` are paths under `root` to leave out."""
+    """Look at every file that can have changed. `private` are paths under `root` to leave out."""
     saved = objects.folder / "stamps" / f"{digest(*owner)}-{digest(ascii(root))}"
     known = found.top if (found := latest(objects, root)) else _load(saved)
     with ExitStack() as stack:
         if known is None:  # so that a workspace past the limits is refused before any of it is read
             known = _Walk(objects, root, private, stack, only_counts=True).start(_UNSEEN)
         walk = _Walk(objects, root, private, stack)
-        scan = _keep(objects, root, walk.start(known), owner)
+        if known.total[0] < WORTH_WATCHING:
+            scan = _keep(objects, root, walk.start(known), owner)
+        else:
+            scan = _take_watched(walk, known, owner)
     if walk.read >= WORTH_SAVING:
         saved.parent.mkdir(exist_ok=True)
         for older in _versions(saved):
@@ -98,6 +115,22 @@ def retake(objects: Objects, root: Path, private: Collection[str], scan: Scan, p
     with ExitStack() as stack:
         top = _Walk(objects, root, private, stack).start(scan.top, path.split("/"))
     return _keep(objects, root, top, scan.owner)
+
+
+def _take_watched(walk: "_Walk", known: Folder, owner: Owner) -> Scan:
+    key = (walk.objects.folder, walk.root, walk.objects.epoch)
+    with _remembering:
+        watched = _watched[key] = _watched.get(key) or _Watched()
+    with watched.lock:
+        last, watched.top = watched.top, None  # a walk that fails has used up its events
+        walk.watch = watch = watched.watch
+        may_skip = last is not None and watch.is_on
+        watch.catch_up()
+        top = walk.start(last or known, may_skip=may_skip)
+        if may_skip and not watch.is_on:
+            top = walk.start(top)
+        scan, watched.top = _keep(walk.objects, walk.root, top, owner), top
+    return scan
 
 
 def _keep(objects: Objects, root: Path, top: Folder, owner: Owner) -> Scan:
@@ -126,18 +159,25 @@ class _Walk:
     private: Collection[str]
     stack: ExitStack
     only_counts: bool = False
+    watch: Watch | None = None
     files: int = 0
     size: int = 0
     read: int = 0
     began: int = field(default_factory=time.time_ns)
 
-    def start(self, known: Folder, only: Sequence[str] = ()) -> Folder:
+    def start(self, known: Folder, only: Sequence[str] = (), *, may_skip: bool = False) -> Folder:
+        """`only` is the one path to look at. With `may_skip`, the watch knows all that has changed since `known`."""
+        self.files = self.size = 0
         with disk.opened(self.root) as folder:
             ignores = Ignores.around(self.root, self.stack)
             rules = digest(ignores.version(self.root), ascii(sorted(self.private)))
-            return self._folder(folder, "", known, ignores, rules, only)
+            return self._folder(folder, "", known, ignores, rules, only, may_skip)
 
-    def _folder(self, fd: int, prefix: str, known: Folder, ignores: Ignores, rules: str, only: Sequence[str]) -> Folder:
+    def _folder(
+        self, fd: int, prefix: str, known: Folder, ignores: Ignores, rules: str, only: Sequence[str], may_skip: bool
+    ) -> Folder:
+        watch, counted = self.watch, (self.files, self.size)
+        may_skip &= watch is not None and watch.follow(fd, prefix)
         stamps = _stamps(fd, [only[0], ".gitignore", ".git"] if only else os.listdir(fd))
         if prefix and ".git" in stamps:
             ignores = Ignores(self.root / prefix, self.stack)
@@ -147,7 +187,11 @@ class _Walk:
                 raise NoSnapshot(f"{prefix}.gitignore is a FIFO, on which git would wait for ever.")
             rules = digest(rules, repr(stamp))
         if only and rules != known.rules:
-            return self._folder(fd, prefix, known, ignores, rules, ())
+            return self._folder(fd, prefix, known, ignores, rules, (), False)
+        if watch and (not prefix or ".git" in stamps):
+            may_skip &= watch.is_still(prefix, ignores.index_version)
+        if watch and any(stamp[4] > 1 for stamp in stamps.values()):
+            watch.give_up()  # a write through a hard link raises no event in the other's folder
 
         if not (only or known.matched) and rules == known.rules and stamps == known.stamps:
             found, names = known._replace(entries=dict(known.entries), stamps=dict(stamps)), [*known.folders]
@@ -156,11 +200,15 @@ class _Walk:
         self._count(len(found.stamps) - len(names), found.size)
         folders = {name: each for name, each in known.folders.items() if name != only[0]} if only else {}
         for name in names:
+            below = known.folders.get(name, _UNSEEN)
+            if watch and may_skip and below.id and rules == known.rules and watch.is_quiet(f"{prefix}{name}/"):
+                folders[name], found.entries[name] = below, Entry(stamps[name][0], below.id)
+                self._count(*below.total)
+                continue
             try:
                 inner = os.open(name, disk.FOLDER, dir_fd=fd)
                 try:
-                    below = known.folders.get(name, _UNSEEN)
-                    folders[name] = self._folder(inner, f"{prefix}{name}/", below, ignores, rules, only[1:])
+                    folders[name] = self._folder(inner, f"{prefix}{name}/", below, ignores, rules, only[1:], may_skip)
                 finally:
                     os.close(inner)
                 found.entries[name] = Entry(stamps[name][0], folders[name].id)
@@ -168,9 +216,10 @@ class _Walk:
                 if not (isinstance(error, PermissionError) or error.errno in disk.NOT_THERE):
                     raise
                 found.entries[name], found.stamps[name] = mark("unreadable"), None
-        if self.only_counts or (known.id and found.entries == known.entries):
-            return found._replace(id=known.id, folders=folders)
-        return found._replace(id=self.objects.put("tree", trees.encode(found.entries)), folders=folders)
+        is_same = self.only_counts or (known.id and found.entries == known.entries)
+        id = known.id if is_same else self.objects.put("tree", trees.encode(found.entries))
+        total = known.total if only else (self.files - counted[0], self.size - counted[1])
+        return found._replace(id=id, folders=folders, total=total)
 
     def _files(
         self,
@@ -251,6 +300,8 @@ def _stamps(fd: int, names: list[str]) -> dict[str, Stamp]:
             continue
         mode = status.st_mode
         stamps[name] = (
-            (mode, 0, 0, 0) if stat.S_ISDIR(mode) else (mode, status.st_size, status.st_ino, status.st_ctime_ns)
+            (mode, 0, 0, 0, 0)
+            if stat.S_ISDIR(mode)
+            else (mode, status.st_size, status.st_ino, status.st_ctime_ns, status.st_nlink)
         )
     return stamps

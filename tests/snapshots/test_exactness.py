@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import perdure
+from perdure.snapshots import scanning
+from perdure.snapshots.objects import Objects
 from tests.scripted_model import call
 from tests.snapshots.folders import git, job, repository, tree
 
@@ -23,6 +25,13 @@ EDITS = st.tuples(
     st.integers(0, 50),
     CONTENTS,
     st.sampled_from([0o600, 0o640, 0o755, 0o444, 0o4755]),
+)
+RARER = st.tuples(
+    st.sampled_from(["hard link", "write"]),
+    st.sampled_from([".gitignore", "a/.gitignore", "a/a/hard"]),
+    st.integers(0, 50),
+    st.sampled_from([b"", b"a\n", b"b.txt/\n"]),
+    st.just(0),
 )
 
 
@@ -52,8 +61,26 @@ def edit(root, kind, name, pick, content, mode):
             "write": lambda: new.write_bytes(content),
             "rename": lambda: old.rename(new),
             "link": lambda: new.symlink_to(os.path.relpath(old, new.parent)),
+            "hard link": lambda: os.link(old, new, follow_symlinks=False),
             "folder": new.mkdir,
         }[kind]()
+
+
+@settings(max_examples=2 * EXAMPLES, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.lists(EDITS | RARER, min_size=1, max_size=3), min_size=4, max_size=8))
+def test_a_watched_workspace_has_the_snapshot_that_looking_at_every_file_gives(tmp_path_factory, monkeypatch, steps):
+    root = tmp_path_factory.mktemp("watched")
+    repository(root, {f"{above}/{name}/a": "1" for above in NAMES[:3] for name in NAMES[:3]})
+
+    def snapshot(home, worth_watching):
+        monkeypatch.setattr(scanning, "WORTH_WATCHING", worth_watching)
+        with Objects.open(root.with_name(f"{root.name}-{home}.git")) as objects:
+            return scanning.take(objects, root, [], ("turn", "any")).id
+
+    for step in [[], *steps]:
+        for each in step:
+            edit(root, *each)
+        assert snapshot("watched", 0) == snapshot("plain", 10**9)
 
 
 async def test_an_undo_to_any_step_gives_that_steps_tree_and_leaves_git_alone(project, model):
