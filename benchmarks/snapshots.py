@@ -27,7 +27,7 @@ def snapshots():
         for work, (value, unit, target) in found.items():
             target = None if at_least else target
             wanted = "none" if target is None else f"at most {target} {unit}"
-            measured = f"{value:.{0 if unit == 'ms' else 1}f} {unit}"
+            measured = f"{round(value, None if unit == 'ms' else 1)} {unit}"
             figures.append(Figure(f"{count:,} files: {work}", measured, wanted, target is None or value <= target))
     return figures
 

@@ -25,6 +25,7 @@ MAX_LOOSE = 256
 _CONFIG = "[core]\nbare = true\nfsync = objects\n[pack]\nthreads = 1\n"
 _PACKED_AS = {"tree": 2, "blob": 3}
 
+Pipes = tuple[IO[bytes], IO[bytes]]
 Owner = tuple[Literal["turn", "copy"], str]
 """What keeps snapshots from being collected."""
 
@@ -98,12 +99,12 @@ class Objects:
         return git("--git-dir", self.folder, *arguments, input=input)
 
     def has(self, id: str) -> bool:
-        return id in self._unflushed or self._ask("info", id) is not None
+        return id in self._unflushed or self._ask(self._checker, id) is not None
 
     def get(self, id: str) -> bytes:
         if id in self._unflushed:
             self.flush()
-        if (size := self._ask("contents", id)) is None:
+        if (size := self._ask(self._reader, id)) is None:
             raise NoSnapshot("The snapshots are not in this home. Run the command where the turn's worker ran.")
         return self._reader[1].read(size + 1)[:-1]
 
@@ -155,18 +156,22 @@ class Objects:
         self.git("pack-objects", "-q", "--non-empty", self.folder / "objects/pack/pack", input=loose.encode())
         self.git("prune-packed", "-q")
 
-    def _ask(self, what: str, id: str) -> int | None:
+    def _ask(self, pipes: Pipes, id: str) -> int | None:
         """The object's size, if it is there."""
-        questions, answers = self._reader
-        questions.write(f"{what} {id}\n".encode())
+        questions, answers = pipes
+        questions.write(f"{id}\n".encode())
         questions.flush()
         if not (answer := answers.readline().split()):
-            raise NoSnapshot(f"git cannot read {self.folder}. Snapshots need git 2.36 or later.")
+            raise NoSnapshot(f"git cannot read {self.folder}.")
         return None if answer[1] == b"missing" else int(answer[2])
 
     @cached_property
-    def _reader(self) -> tuple[IO[bytes], IO[bytes]]:
-        return converse(self._stack, ["--git-dir", str(self.folder), "cat-file", "--batch-command"], ALONE)[1:]
+    def _checker(self) -> Pipes:
+        return converse(self._stack, ["--git-dir", str(self.folder), "cat-file", "--batch-check"], ALONE)[1:]
+
+    @cached_property
+    def _reader(self) -> Pipes:
+        return converse(self._stack, ["--git-dir", str(self.folder), "cat-file", "--batch"], ALONE)[1:]
 
     @cached_property
     def _spool(self) -> IO[bytes]:
