@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+from benchmarks.console import console
 from benchmarks.race import judge
 from benchmarks.rig import report
 from benchmarks.sandbox import sandbox
@@ -23,7 +24,7 @@ def race():
 
 BENCHMARKS = {
     each.__name__: each
-    for each in (race, sandbox, snapshots, streams, large_store, backlog, fairness, deletion, startup)
+    for each in (race, sandbox, snapshots, streams, large_store, backlog, fairness, deletion, console, startup)
 }
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
     sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from: {', '.join(BENCHMARKS)}.")

@@ -9,7 +9,6 @@ from playwright.async_api import async_playwright
 
 from benchmarks import scripts
 from benchmarks.rig import TOKEN, Figure, rigged
-from tests.project import eventually
 from tests.scripted_model import say
 
 STEPS, STALL = 2000, 200
@@ -36,7 +35,7 @@ async def _measure(rig, url):
 
     def respond(request):
         rig.model.requests.clear()
-        is_last = scripts.step_of(request) > STEPS and b'"tools":' in request.raw
+        is_last = scripts.step_of(request) >= STEPS and b'"tools":' in request.raw
         return say(LAST_WORDS, hold=end) if is_last else scripts.respond(request)
 
     rig.model.respond = respond
