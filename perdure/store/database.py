@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import socket
 import sqlite3
 import time
@@ -28,12 +29,14 @@ DEADLINE = 15
 """Seconds after which a transaction on PostgreSQL is given up: a frozen server keeps its connections open."""
 _MIGRATION_LOCK = 0x70657264  # "perd", which format 1 also holds for its writes
 
-FULL = "its disk is full. Make room"
+LEAST_ROOM = 1 << 20
+_FULL = "its disk is full. Make room"
+_READ_ONLY = "it is read-only. Check its disk and its permissions"
 DAMAGED = "it is damaged. Restore a backup, and restart perdure"
 _FAULTS: dict[int | str, str] = {
-    **dict.fromkeys((sqlite3.SQLITE_FULL, "53100"), FULL),
+    **dict.fromkeys((sqlite3.SQLITE_FULL, "53100"), _FULL),
     **dict.fromkeys((sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, "XX001", "XX002"), DAMAGED),
-    sqlite3.SQLITE_READONLY: "it is read-only. Check its disk and its permissions",
+    sqlite3.SQLITE_READONLY: _READ_ONLY,
     engines.READ_ONLY: "it allows only a read-only transaction. Connect to the primary",
     sqlite3.SQLITE_BUSY: "another process holds its write lock. Resume or end the one that is frozen",
 }
@@ -167,6 +170,8 @@ class Database:
             if code in _FAULTS:
                 self.is_damaged |= _FAULTS[code] == DAMAGED
                 raise Fault(self.where, _FAULTS[code]) from None
+            if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN) and (found := disk_fault(self.url)):
+                raise Fault(self.where, found) from None
             away = isinstance(cause, driver.OperationalError | driver.InterfaceError)
             if not away and type(cause) is not driver.DatabaseError:
                 raise
@@ -174,6 +179,17 @@ class Database:
 
     def _away(self, reason: str) -> Unavailable:
         return Unavailable(f"Cannot use the store at {self.where}: {reason}. `perdure doctor` checks it.")
+
+
+def disk_fault(url: URL) -> str | None:
+    """What is wrong with the disk under a SQLite file, which SQLite itself may call a mere I/O error."""
+    folder = Path(url.database or "").parent
+    with suppress(OSError):
+        if shutil.disk_usage(folder).free < LEAST_ROOM:
+            return _FULL
+        if not os.access(folder, os.W_OK):
+            return _READ_ONLY
+    return None
 
 
 def _hang_up(connection: Connection) -> None:

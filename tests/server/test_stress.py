@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from perdure.server import listener
-from perdure.store import engines, health
+from perdure.store import database, engines
 from tests.project import eventually, finish, results_of
 from tests.scripted_model import call, say
 from tests.server.service import detail, replay, served
@@ -76,7 +76,7 @@ async def test_a_store_that_cannot_be_used_is_not_ready_and_says_why(project, mo
         assert (await http.get("/readyz")).status_code == 200
         with closing(sqlite3.connect(project.home / "perdure.db", isolation_level=None)) as other:
             if cause == "disk is full":
-                monkeypatch.setattr(health, "LEAST_ROOM", 1 << 60)
+                monkeypatch.setattr(database, "LEAST_ROOM", 1 << 60)
             elif cause == "read-only":
                 await client._store.write(lambda tx: tx.connection.exec_driver_sql("PRAGMA query_only = ON").close())
             elif cause == "damaged":
