@@ -1,6 +1,7 @@
 """The table of commands, and the one place where an error becomes an exit code."""
 
 import atexit
+import errno
 import gc
 import os
 import sys
@@ -66,6 +67,9 @@ def main() -> None:
 
         if isinstance(error, Signalled):
             sys.exit(error.exit_code)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+            where = error.filename or "a file in perdure's home"
+            error = perdure.Unavailable(f"Cannot write {where}: {error.strerror}. Make room, or set PERDURE_HOME.")
         if not isinstance(error, perdure.PerdureError):
             raise
         screen.problem(str(error))

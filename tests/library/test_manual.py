@@ -67,21 +67,25 @@ async def test_a_python_block_runs(name, project, model):
         assert Toolbox(project.settings(tools=[str(script)])).names()
 
 
-def test_the_readmes_tool_is_called_and_its_killed_turn_goes_on(project, model):
+def test_the_readmes_killed_turn_goes_on_and_is_undone_and_its_tool_is_called(project, model):
     blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL)
-    script = "".join(block for block in blocks if "shop.py" in block or "kill -9" in block)
+    script = "".join(block for block in blocks if re.search("kill -9|turns undo|shop.py", block))
     (project.folder / ".venv").symlink_to(sys.prefix)
     (project.folder / "shop.py").write_text(BLOCKS["readme_1"])
     command = "echo ran >> demo.log; sleep 3; echo 42"
-    model.script(call("stock", item="kettle"), say("Twelve."), call("shell", command=command), say("It is 42."))
+    model.script(call("shell", command=command), say("It is 42."), say("Anew."))
+    model.script(call("stock", item="kettle"), say("Twelve."))
     environment = project.environment(temporal_address=None, temporal_ui_url=None, approval=None)
 
     done = subprocess.run(
         ["bash", "-ec", script], cwd=project.folder, env=environment, capture_output=True, text=True, timeout=120
     )
 
-    assert done.stdout == "Twelve.\nIt is 42.\nran\n", done.stderr
-    assert [each.messages[-1]["content"] for each in model.requests[1::2]] == ["There are 12 of kettle.", "42\n"]
+    assert re.fullmatch(
+        r"It is 42.\nran\ndiff --git a/demo.log .*\n\+ran\n.*Anew.\nTwelve.\n", done.stdout, re.DOTALL
+    ), done
+    assert [each.messages[-1]["content"] for each in model.requests[1::3]] == ["42\n", "There are 12 of kettle."]
+    assert not (project.folder / "demo.log").exists()
 
 
 @pytest.fixture
