@@ -7,12 +7,14 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from sqlalchemy import Executable, bindparam, func, select
 
 from perdure.errors import NotFound, Unavailable
-from perdure.store.database import PATIENCE, Database
-from perdure.store.log import PAGE, News
+from perdure.store.database import Database
+from perdure.store.engines import PATIENCE, backend_of
+from perdure.store.log import News
 from perdure.types.events import Event
 
 CHANNEL = "perdure"
@@ -20,6 +22,7 @@ _NOTIFY = select(func.pg_notify(CHANNEL, bindparam("payload")))
 _NOTIFY_BYTES = 7_900
 POLL = 0.04
 """The fewest seconds between looks at what other processes wrote. A look also needs a sign that one did."""
+POLL_WITH_NO_SIGN = 0.1
 RECHECK = 1.0
 """The most seconds between looks, because a sign can be missed."""
 
@@ -34,6 +37,9 @@ class _Watch:
     sealed: asyncio.Event = field(default_factory=asyncio.Event)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     recent: deque[Event] = field(default_factory=lambda: deque(maxlen=64))
+    page_ends: WeakValueDictionary[int, Event] = field(default_factory=WeakValueDictionary)
+    """A large event ends its page. Readers that are at the same one hold one copy between them."""
+    reading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def learn(self, news: News) -> None:
         last_event = news.events[-1].id if news.events else news.last_event
@@ -73,7 +79,7 @@ class Feed:
                 if watch.recent and watch.recent[0].id <= after + 1 <= watch.last_event:
                     events = [event for event in watch.recent if event.id > after]
                 else:
-                    news = await self._read(turn_id, after)
+                    news = await self._page(watch, turn_id, after)
                     if news.sealed and not news.events:
                         return
                     watch.learn(news._replace(events=[]))
@@ -129,6 +135,16 @@ class Feed:
             if not self._watches:
                 self._watching.clear()
 
+    async def _page(self, watch: _Watch, turn_id: str, after: int) -> News:
+        """One at a time, or a crowd of readers would have a copy each before any could be shared."""
+        async with watch.reading:
+            if held := watch.page_ends.get(after + 1):
+                return News([held], held.id, held.is_last)
+            news = await self._read(turn_id, after)
+            if news.events:
+                news.events[-1] = watch.page_ends.setdefault(news.events[-1].id, news.events[-1])
+            return news
+
     async def _read(self, turn_id: str, after: int) -> News:
         while True:
             try:
@@ -174,7 +190,7 @@ class Feed:
         for turn_id, watch in watches.items():
             news = found.get(turn_id) or News([], watch.last_event + 1, sealed=True)  # deleted
             watch.learn(news)
-            if len(news.events) == PAGE:
+            if news.events and news.events[-1].id < news.last_event:
                 self._look_at([turn_id])
 
     async def _notice_commits(self) -> None:
@@ -185,12 +201,20 @@ class Feed:
                     self._look_at(None)
             await asyncio.sleep(POLL)
 
+    async def _look_often(self) -> None:
+        """Behind a pooler, LISTEN would stay with a connection that the next transaction no longer has."""
+        while await self._watching.wait():
+            self._look_at(None)
+            await asyncio.sleep(POLL_WITH_NO_SIGN)
+
     async def _listen(self) -> None:
         import psycopg
 
         _, options = self._database.writer.dialect.create_connect_args(self._database.url)
         while True:
-            with suppress(psycopg.Error):
+            with suppress(psycopg.Error, Unavailable):
+                if await self._database.transact(backend_of, writes=False) is None:
+                    await self._look_often()
                 connecting = psycopg.AsyncConnection.connect(
                     **{"connect_timeout": PATIENCE, **options}, autocommit=True
                 )
