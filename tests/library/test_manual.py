@@ -73,7 +73,7 @@ def test_the_readmes_killed_turn_goes_on_and_is_undone_and_its_tool_is_called(pr
     (project.folder / ".venv").symlink_to(sys.prefix)
     (project.folder / "shop.py").write_text(BLOCKS["readme_1"])
     command = "echo ran >> demo.log; sleep 3; echo 42"
-    model.script(call("shell", command=command), say("It is 42."), say("Anew."))
+    model.script(call("shell", command=command), say("It is 42."))
     model.script(call("stock", item="kettle"), say("Twelve."))
     environment = project.environment(temporal_address=None, temporal_ui_url=None, approval=None)
 
@@ -81,10 +81,8 @@ def test_the_readmes_killed_turn_goes_on_and_is_undone_and_its_tool_is_called(pr
         ["bash", "-ec", script], cwd=project.folder, env=environment, capture_output=True, text=True, timeout=120
     )
 
-    assert re.fullmatch(
-        r"It is 42.\nran\ndiff --git a/demo.log .*\n\+ran\n.*Anew.\nTwelve.\n", done.stdout, re.DOTALL
-    ), done
-    assert [each.messages[-1]["content"] for each in model.requests[1::3]] == ["42\n", "There are 12 of kettle."]
+    assert re.fullmatch(r"It is 42.\nran\ndiff --git a/demo.log .*\n\+ran\n.*Twelve.\n", done.stdout, re.DOTALL), done
+    assert [each.messages[-1]["content"] for each in model.requests[1::2]] == ["42\n", "There are 12 of kettle."]
     assert not (project.folder / "demo.log").exists()
 
 
