@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from filelock import FileLock
-from sqlalchemy import Connection, exc, func, inspect, select, text
+from sqlalchemy import URL, Connection, exc, func, inspect, select, text
 
 from perdure import suspension
 from perdure.errors import SettingsError, Unavailable
