@@ -156,7 +156,8 @@ def _apply(site: Site, past: Past) -> Diff:
             written += merging.carry_over(objects, site.workspace, more, copy.owner, target)
             site.write(copies.mark_applied, copy.id, applied := target)
             merging.forget(objects, copy.owner)
-        new = [change for change in changes if change.new]  # a copy lacks what its snapshot left out
+        # A copy lacks what its snapshot left out, and has a repository of its own.
+        new = [change for change in changes if change.new and change.path != ".git"]
         return _described(past, past.acts, _diff(objects, patches.net(objects, written), new, with_patches=False))
 
 

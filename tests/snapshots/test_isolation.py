@@ -70,7 +70,7 @@ async def test_a_conversation_keeps_its_copy_and_a_retry_gets_another(project, c
 
     with pytest.raises(Conflict, match=second.id):
         await client.apply(first.id)
-    await client.apply(second.id)
+    assert not (await client.apply(second.id)).left_out
     assert (project.folder / "a").read_text() == "1\n2\n3\n"
     await client.undo(second.id)
     await client.apply(second.id)
