@@ -28,7 +28,6 @@ from perdure.store import (
     deliveries,
     ending,
     history,
-    queue,
     requests,
     steering,
     sweep,
@@ -475,8 +474,8 @@ class Client:
         return await self._store.read(tallies.read)
 
     async def check(self) -> None:
-        """Raise `Unavailable` unless both Temporal and the store answer."""
-        await asyncio.gather(self._cluster.check(), self._store.write(queue.count, "running"))
+        """Raise `Unavailable` unless Temporal answers, and the store can be written and read."""
+        await asyncio.gather(self._cluster.check(), self._store.check())
 
     async def ensure_worker(self, *, model: str | None = None) -> bool:
         """Start the home's background worker, unless a service takes the turns. Gives whether it is that worker."""

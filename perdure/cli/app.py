@@ -1,6 +1,7 @@
 """The table of commands, and the one place where an error becomes an exit code."""
 
 import atexit
+import errno
 import gc
 import os
 import sys
@@ -9,6 +10,7 @@ from signal import SIGINT, SIGPIPE
 from cyclopts import App, Group, Parameter
 
 import perdure
+from perdure import suspension
 
 STDIN = "\0"
 """Stands in for `-`, which cyclopts takes for an unknown option. No real argument can hold a NUL."""
@@ -52,6 +54,7 @@ def main() -> None:
     # Imports make many objects and no garbage. By default they are collected again and again, and once more at exit.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    suspension.take_over()
     try:
         app([STDIN if word == "-" else word for word in sys.argv[1:]])
     except KeyboardInterrupt:
@@ -66,6 +69,9 @@ def main() -> None:
 
         if isinstance(error, Signalled):
             sys.exit(error.exit_code)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+            where = error.filename or "a file in perdure's home"
+            error = perdure.Unavailable(f"Cannot write {where}: {error.strerror}. Make room, or set PERDURE_HOME.")
         if not isinstance(error, perdure.PerdureError):
             raise
         screen.problem(str(error))

@@ -14,6 +14,7 @@ from perdure.provider.asks import Delta
 from perdure.provider.failures import ProviderError, from_response
 from perdure.provider.reader import Reader
 from perdure.provider.response import Bounded, Patience, readable, receive
+from perdure.proxies import proxy_for
 
 
 class Connection:
@@ -98,7 +99,8 @@ def _client(url: httpx.URL, given: Mapping[str, str]) -> httpx.AsyncClient:
         verify=_roots_of_trust() if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
         timeout=httpx.Timeout(None, connect=20),
         limits=httpx.Limits(keepalive_expiry=30),
-        trust_env=url.host not in ("127.0.0.1", "localhost", "::1"),  # a proxy cannot reach our loopback
+        proxy=proxy_for(str(url)),
+        trust_env=False,
     )
 
 
@@ -111,6 +113,8 @@ def _roots_of_trust() -> ssl.SSLContext:
 
 def _cause(error: BaseException) -> str:
     """The system's own words if there are any: aiohttp buries them among the addresses of its objects."""
+    if isinstance(error, httpx.ProxyError):
+        return f"the proxy did not pass it on ({error}). Check https_proxy, http_proxy and no_proxy."
     match getattr(error.__cause__, "__cause__", None):
         case ssl.SSLCertVerificationError(verify_message=why):
             return f"its certificate is not trusted ({why}). For a private CA, set SSL_CERT_FILE."

@@ -46,7 +46,8 @@ async def test_progress_has_diffs_childrens_calls_and_a_failures_last_line(proje
 
     assert lines[0] == "There is no conversation typo yet, so this is a new one."
     assert lines[3:7] == ["● delegate Mend it.", "    ● edit_file a.txt", "      - old", "      + new"]
-    assert lines[9:-1] == ["  ✗ shell: 8 failed [Exit code 1.]", "● write_file a.txt", "  - new", "  + newer"]
+    assert lines[9:-4] == ["  ✗ shell: 8 failed [Exit code 1.]", "● write_file a.txt", "  - new", "  + newer"]
+    assert lines[-4] == "1 file changed, +1 -1" and "turns undo" in lines[-2]
 
 
 async def test_a_background_command_is_shown_after_the_answer_and_can_be_stopped(project, client, model, perdure):
