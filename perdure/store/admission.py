@@ -69,7 +69,7 @@ def accept(
     asked = [request.model_dump(exclude_defaults=True, exclude={"origin"}), [each.model_dump() for each in history]]
     fingerprint = digest(json.dumps(asked, sort_keys=True))
     turn_id = request.turn_id and within(tx.tenant, request.turn_id)
-    if turn_id and tx.lock("turn", turn_id) and (earlier := tx.db.get(RequestRow, turn_id)):
+    if turn_id and tx.lock("turn", turn_id) and (earlier := tx.get(RequestRow, turn_id)):
         if earlier.digest != fingerprint:
             raise Conflict(f"Turn {turn_id!r} exists with a different request. Choose another turn id.")
         return tx.turn(turn_id)
@@ -137,7 +137,7 @@ def compact(
     """A compaction on request is a turn of its own, so that it waits for its conversation and is durable."""
     conversations.row(tx, conversation_id)
     into = into and beside(conversation_id, into)
-    if into and tx.db.get(ConversationRow, into):
+    if into and tx.get(ConversationRow, into):
         raise Conflict(f"There is already a conversation {into!r}. Choose another id to continue in.")
     request = TurnRequest(message="Compact the conversation", origin=origin)
     request = request.model_copy(update={"conversation_id": conversation_id})

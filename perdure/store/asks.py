@@ -97,7 +97,7 @@ def record_failure(
 
 
 def newest(tx: Transaction, turn_id: str) -> AskRow | None:
-    return tx.db.scalar(_NEWEST, {"turn": turn_id})
+    return next(iter(tx.rows(_NEWEST, {"turn": turn_id})), None)
 
 
 def interrupt(tx: Transaction, row: AskRow) -> tuple[Frames | None, str]:

@@ -7,7 +7,7 @@ appear. Positions are given only to rows that have appeared, by one transaction 
 import time
 from collections.abc import Sequence
 
-from sqlalchemy import delete, func, select, update
+from sqlalchemy import delete, func, insert, select, update
 
 from perdure.store import turns, workers
 from perdure.store.schema import ChangeRow, DeliveryRow, RequestRow
@@ -16,14 +16,18 @@ from perdure.text import digest
 from perdure.types.changes import Change
 
 PAGE = 100
+_ADD = insert(ChangeRow)
 
 
 def flush(tx: Transaction) -> None:
     """Record what this transaction did to turns, as they stand at its end."""
     for turn_id, type in tx.changed.items():
-        turn, request = tx.turn(turn_id), tx.db.get_one(RequestRow, turn_id)
+        turn, request = tx.turn(turn_id), tx.get_one(RequestRow, turn_id)
         number = tx.next_number(ChangeRow)
-        tx.db.add(ChangeRow(number=number, turn_id=turn_id, tenant=turn.tenant, type=type, turn=turns.view(tx, turn)))
+        tx.run(
+            _ADD,
+            {"number": number, "turn_id": turn_id, "tenant": turn.tenant, "type": type, "turn": turns.view(tx, turn)},
+        )
         for outlet, origin in _outlets(tx, request, turn.task_queue).items():
             tx.db.add(
                 DeliveryRow(number=number, outlet=outlet, turn_id=turn_id, task_queue=turn.task_queue, origin=origin)

@@ -22,7 +22,7 @@ def create(tx: Transaction, id: str, **columns: Any) -> ConversationRow:
         raise Conflict(f"There is already a conversation {id!r}. Choose another id.")
     columns = {"tree": new_tree(id), "tenant": tenant_of(id), **columns}
     conversation = ConversationRow(id=id, number=tx.next_number(ConversationRow), **columns)
-    tx.db.add(conversation)
+    tx.add(conversation, id)
     tx.db.flush()
     return conversation
 
@@ -33,7 +33,7 @@ def new_tree(id: str) -> str:
 
 def find(tx: Transaction, id: str) -> ConversationRow | None:
     tx.lock_conversation(id)
-    return tx.db.get(ConversationRow, id) if tx.may_see(id) else None
+    return tx.get(ConversationRow, id) if tx.may_see(id) else None
 
 
 def row(tx: Transaction, id: str) -> ConversationRow:

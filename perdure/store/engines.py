@@ -49,10 +49,9 @@ def sqlite(url: URL, *, writes: bool) -> Engine:
         # FULL, because a receipt that a power cut can undo would let a side effect run twice.
         connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
 
-    @event.listens_for(engine, "begin")
-    def begin(connection: Connection) -> None:
-        connection.connection.cursor().execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-
+    # Not the "begin" event: with any listener, every statement pays for dispatching events.
+    begin = "BEGIN IMMEDIATE" if writes else "BEGIN"
+    engine.dialect.do_begin = lambda connection: connection.cursor().execute(begin)  # type: ignore[method-assign,assignment]
     return engine
 
 

@@ -93,7 +93,7 @@ def leave(tx: Transaction, turn: TurnRow) -> None:
     row = _row(tx, turn.id)
     tx.db.delete(row)
     if row.conversation_id and row.place != "behind" and (behind := waiting_for(tx, row.conversation_id)):
-        if moved_to := tx.db.get_one(ConversationRow, row.conversation_id).continued_in:
+        if moved_to := tx.get_one(ConversationRow, row.conversation_id).continued_in:
             for each in behind:
                 each.conversation_id = tx.turn(each.turn_id).conversation_id = moved_to
         _take_conversation(tx, tx.turn(behind[0].turn_id), _row(tx, behind[0].turn_id))
@@ -125,7 +125,7 @@ def grant(tx: Transaction, task_queue: str, *, awake: str | None = None) -> None
 
 def waiting_for(tx: Transaction, conversation_id: str) -> list[QueueRow]:
     """The turn that holds the conversation, and those behind it, in order."""
-    return list(tx.db.scalars(_LINE, {"conversation": conversation_id}))
+    return tx.rows(_LINE, {"conversation": conversation_id})
 
 
 def count(tx: Transaction, *places: Place) -> int:
@@ -155,8 +155,10 @@ def _take_slot(tx: Transaction, row: QueueRow) -> Literal["slot", "tenant_slot"]
 
 
 def _row(tx: Transaction, turn_id: str) -> QueueRow:
+    if not tx.locks:
+        return tx.get_one(QueueRow, turn_id)
     tx.db.flush()
-    return tx.db.get_one(QueueRow, turn_id, with_for_update=tx.locks or None, populate_existing=tx.locks)
+    return tx.db.get_one(QueueRow, turn_id, with_for_update=True, populate_existing=True)
 
 
 def _review(tx: Transaction, root: TurnRow, awake: str | None = None) -> bool:
@@ -176,7 +178,7 @@ def _review(tx: Transaction, root: TurnRow, awake: str | None = None) -> bool:
 def _take_conversation(tx: Transaction, turn: TurnRow, row: QueueRow) -> None:
     """Start from the conversation as it now stands. Nothing else changes it until this turn ends."""
     head, tokens = (turn.first_step.head, turn.first_step.context_tokens) if turn.first_step else (None, 0)  # a history
-    if conversation := tx.db.get(ConversationRow, turn.conversation_id):
+    if conversation := tx.get(ConversationRow, turn.conversation_id):
         head, tokens = conversation.head, conversation.context_tokens
         turn.base_revision, turn.tree = conversation.revision, conversation.tree
         if conversation.notices and not turn.only_compacts:
@@ -184,7 +186,7 @@ def _take_conversation(tx: Transaction, turn: TurnRow, row: QueueRow) -> None:
                 tx, turn.tree, head, [Message(role="user", content="\n".join(conversation.notices))]
             )
     if turn.has_message:
-        request = tx.db.get_one(RequestRow, turn.id).body
+        request = tx.get_one(RequestRow, turn.id).body
         task = Message(role="user", content=request.message, attachments=request.attachments or None)
         attachments.keep(tx, turn.tree, request.attachments)  # a compaction may have moved the turn to another tree
         head = turn.task = transcript.append(tx, turn.tree, head, [task])

@@ -17,7 +17,8 @@ def add(tx: Transaction, turn: TurnRow, request: TurnRequest, fingerprint: str) 
     ids = {"conversation_id": local(turn.conversation_id), "turn_id": request.turn_id and local(turn.id)}
     body = request.model_copy(update=ids)
     row = RequestRow(turn_id=turn.id, digest=fingerprint, caller_metadata=request.metadata, body=body)
-    tx.db.add_all([row, *(LabelRow(label=label(*entry), number=turn.number) for entry in request.metadata.items())])
+    tx.add(row, turn.id)
+    tx.db.add_all(LabelRow(label=label(*entry), number=turn.number) for entry in request.metadata.items())
     return row
 
 
@@ -27,12 +28,12 @@ def label(key: str, value: JsonValue) -> str:
 
 
 def row(tx: Transaction, turn_id: str) -> RequestRow:
-    return tx.db.get_one(RequestRow, tx.turn(turn_id).id)
+    return tx.get_one(RequestRow, tx.turn(turn_id).id)
 
 
 def pin(tx: Transaction, turn: TurnRow, request: RequestRow, plan: Plan) -> None:
     """A conversation keeps the workspace of its first turn."""
-    conversation = tx.db.get(ConversationRow, turn.conversation_id)
+    conversation = tx.get(ConversationRow, turn.conversation_id)
     if conversation and conversation.workspace:
         plan = plan.model_copy(update={"workspace": conversation.workspace, "copy_id": conversation.copy_id})
     elif conversation and not turn.ephemeral:
@@ -43,7 +44,7 @@ def pin(tx: Transaction, turn: TurnRow, request: RequestRow, plan: Plan) -> None
 
 def pin_prompt(tx: Transaction, turn: TurnRow, fresh: str | None) -> bool:
     """A conversation keeps its first description of the project. False if there is none yet, and none is given."""
-    request, conversation = row(tx, turn.id), tx.db.get(ConversationRow, turn.conversation_id)
+    request, conversation = row(tx, turn.id), tx.get(ConversationRow, turn.conversation_id)
     if request.plan and request.plan.describes_project:
         if (prompt := (conversation and conversation.project_prompt) or fresh) is None:
             return False
@@ -57,7 +58,7 @@ def start(tx: Transaction, turn: TurnRow) -> Start | None:
     plan = row(tx, turn.id).plan
     if plan is None or plan.describes_project or turn.first_step is None:
         return None
-    conversation = None if turn.ephemeral else tx.db.get(ConversationRow, turn.conversation_id)
+    conversation = None if turn.ephemeral else tx.get(ConversationRow, turn.conversation_id)
     scope = conversations.cache_scope(conversation) if conversation else conversations.own_scope(turn.conversation_id)
     where = {"conversation_id": turn.conversation_id, "tree": turn.tree, "cache_scope": scope, "task": turn.task}
     hash = blobs.put(tx, turn.id, plan.model_copy(update=where).model_dump_json().encode())

@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from sqlalchemy import (
     BigInteger,
@@ -15,12 +15,15 @@ from sqlalchemy import (
     Insert,
     Select,
     Sequence,
+    Table,
     bindparam,
     func,
+    inspect,
     select,
 )
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import InstrumentedAttribute, Session
+from sqlalchemy.sql import visitors
 
 from perdure.errors import Conflict, NotFound
 from perdure.settings import Settings
@@ -32,6 +35,8 @@ from perdure.types.messages import ToolResult
 from perdure.types.payloads import TurnInput
 from perdure.types.tenants import tenant_of
 from perdure.types.turns import is_stored_id
+
+_Row = TypeVar("_Row", bound=Row)
 
 Salvage = Callable[[Settings, str], ToolResult | None]
 """Finds what a detached command has left on this machine, by its call's key."""
@@ -75,6 +80,7 @@ class Transaction:
     changed: dict[str, ChangeType] = field(default_factory=dict)
     """By turn, for the feed of changes. A delegated turn's root speaks for it."""
     _turns: dict[str, TurnRow] = field(default_factory=dict)
+    _kept: dict[tuple[type[Row], str], Row] = field(default_factory=dict)
 
     @functools.cached_property
     def db(self) -> Session:
@@ -91,8 +97,34 @@ class Transaction:
 
     def run(self, statement: Executable, values: Any = None) -> CursorResult[*tuple[Any, ...]]:
         """Run a statement past the ORM. One that a step or every turn runs is built once, which halves its cost."""
-        self.flush()
+        self._flush_for(statement)
         return self.connection.execute(statement, values)
+
+    def rows(self, statement: Select[_Row], values: Any) -> list[_Row]:
+        """The same, for a statement that gives rows to change."""
+        self._flush_for(statement)
+        return list(self.db.scalars(statement, values, execution_options={"autoflush": False}))
+
+    def get(self, kind: type[_Row], key: str) -> _Row | None:
+        """`db.get` for the rows that every turn needs, which would build its statement anew and read them again."""
+        if (kind, key) not in self._kept and (found := self.rows(_by_key(kind), {"key": key})):
+            self._kept[kind, key] = found[0]
+        return cast(_Row | None, self._kept.get((kind, key)))
+
+    def get_one(self, kind: type[_Row], key: str) -> _Row:
+        return self.get(kind, key) or self.db.get_one(kind, key)
+
+    def add(self, row: Row, key: str) -> None:
+        """Have `get` find it before it is written, and so before it has its defaults."""
+        self.db.add(row)
+        self._kept[type(row), key] = row
+
+    def _flush_for(self, statement: Executable) -> None:
+        """A flush costs as much as four statements, so one on other tables does without."""
+        if "db" in vars(self):
+            changed = {row.__tablename__ for row in (*self.db.new, *self.db.dirty, *self.db.deleted)}
+            if changed and changed & _tables(statement):
+                self.db.flush()
 
     def may_see(self, id: str) -> bool:
         return is_stored_id(id) and self.tenant in (None, tenant_of(id))
@@ -114,7 +146,9 @@ class Transaction:
         )
 
     def lock_conversation(self, id: str) -> None:
-        self.lock("conversation", id)
+        if self.locks:
+            self.lock("conversation", id)
+            self._kept.pop((ConversationRow, id), None)  # it may have changed before the lock
 
     def check_live(self, turn_id: str) -> None:
         """Lock a turn for a step of its own."""
@@ -125,7 +159,7 @@ class Transaction:
     def turn(self, turn_id: str, *, alone: bool = False) -> TurnRow:
         """Locked with its conversation, unless the work is on this turn `alone`."""
         if turn_id not in self._turns:
-            turn = self.db.get(TurnRow, turn_id) if self.may_see(turn_id) else None
+            turn = self.get(TurnRow, turn_id) if self.may_see(turn_id) else None
             if turn and self.locks:
                 if not alone:
                     self.root(turn)
@@ -156,7 +190,18 @@ class Transaction:
         return [self.turn(id) for id in found[1:]]
 
     def next_number(self, kind: type[TurnRow | ConversationRow | ChangeRow]) -> int:
-        return int(self.db.scalars(_next_number(kind, self.is_postgres)).one())
+        return int(self.run(_next_number(kind, self.is_postgres)).scalar_one())
+
+
+@functools.lru_cache(256)
+def _tables(statement: Any) -> set[str]:
+    parts = (each for part in visitors.iterate(statement) for each in (part, getattr(part, "table", None)))
+    return {part.name for part in parts if isinstance(part, Table)}
+
+
+@functools.cache
+def _by_key(kind: type[_Row]) -> Select[_Row]:
+    return select(kind).where(inspect(kind).primary_key[0] == bindparam("key"))
 
 
 @functools.cache

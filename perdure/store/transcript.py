@@ -28,6 +28,7 @@ def _chain(*more: str) -> Executable:
 
 
 _CHAIN, _LINKS = _chain("body"), _chain()
+_BODY = select(MessageRow.body).where(MessageRow.hash == bindparam("hash"))
 
 
 def append(
@@ -95,7 +96,7 @@ def checked_head(tx: Transaction, tree: str, given: str) -> str:
 
 
 def message(tx: Transaction, hash: str) -> Message:
-    return Message.model_validate_json(tx.db.get_one(MessageRow, hash).body)
+    return Message.model_validate_json(tx.run(_BODY, {"hash": hash}).scalar_one())
 
 
 def collect(tx: Transaction, tree: str, heads: Iterable[str | None]) -> None:

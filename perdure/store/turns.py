@@ -15,12 +15,14 @@ _OWN = [
     *("created_at", "started_at", "ended_at", "has_message", "retry_of", "parent_id", "followed_by"),
 ]
 _SHOWN = ["status", "pause_reason", "error", "next_retry_at"]
+_END_REASON = select(TurnRow.end_reason).where(TurnRow.id == bindparam("turn"))
 _workspace = select(ConversationRow.workspace).where(ConversationRow.id == bindparam("conversation")).scalar_subquery()
 _CONTEXT = select(RequestRow.caller_metadata, _workspace).where(RequestRow.turn_id == bindparam("turn"))
 
 
 def has_ended(tx: Transaction, turn_id: str) -> bool:
-    return tx.turn(turn_id).end_reason is not None
+    found = tx.may_see(turn_id) and tx.run(_END_REASON, {"turn": turn_id}).first()
+    return (found or tx.turn(turn_id)).end_reason is not None
 
 
 def get(tx: Transaction, turn_id: str) -> Turn:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
-from sqlalchemy import ColumnElement, Integer, bindparam, cast, delete, func, select
+from sqlalchemy import Integer, bindparam, cast, delete, func, select
 
 from perdure.store.engines import backend_of
 from perdure.store.schema import WorkerRow
@@ -24,6 +24,9 @@ POLLS_LAST = 90
 
 Fate = Literal["alive", "silent", "dead"]
 
+_TAKING = select(WorkerRow.id).where(
+    WorkerRow.task_queue == bindparam("task_queue"), ~WorkerRow.draining, WorkerRow.seen_at > bindparam("since")
+)
 _LATE = select(WorkerRow.id, WorkerRow.seen_at, WorkerRow.rescued_at).where(
     WorkerRow.task_queue == bindparam("task_queue"),
     func.coalesce(WorkerRow.rescued_at, 0) < WorkerRow.seen_at + POLLS_LAST,
@@ -123,17 +126,17 @@ def any_lasts(tx: Transaction) -> bool:
 
 def catalogues(tx: Transaction, task_queue: str, but: str = "") -> list[Catalogue]:
     """What each of those workers has."""
-    query = select(WorkerRow.catalogue).where(*_taking(task_queue), WorkerRow.id != but)
-    return [catalogue for catalogue in tx.db.scalars(query) if catalogue]
+    query = _TAKING.with_only_columns(WorkerRow.catalogue).where(WorkerRow.id != but)
+    return [catalogue for catalogue in tx.run(query, _now_on(task_queue)).scalars() if catalogue]
 
 
 def _ids(tx: Transaction, task_queue: str) -> set[str]:
-    ids = tx.db.scalars(select(WorkerRow.id).where(*_taking(task_queue)))
+    ids = tx.run(_TAKING, _now_on(task_queue)).scalars()
     return {id for id in ids if not _is_dead(tx.settings.home / "workers" / id)}
 
 
-def _taking(task_queue: str) -> list[ColumnElement[bool]]:
-    return [WorkerRow.task_queue == task_queue, ~WorkerRow.draining, WorkerRow.seen_at > time.time() - SILENT_AFTER]
+def _now_on(task_queue: str) -> dict[str, object]:
+    return {"task_queue": task_queue, "since": time.time() - SILENT_AFTER}
 
 
 def _is_due(seen_at: float, rescued_at: float | None) -> bool:
