@@ -31,6 +31,8 @@ def send(tx: Transaction, turn_id: str, id: str, text: str, *, by_signal: bool =
     if tx.by_end_user and (plan := requests.row(tx, turn_id).plan) and plan.has_free_shell:
         raise Forbidden(f"Turn {turn_id!r} runs commands outside the sandbox, so an end user may not steer it.")
     if row := tx.db.get(InboxRow, (turn_id, "deliver", id)):
+        if row.payload is None:  # it came too late
+            return turn.followed_by
         return None if row.taken else _message(row)
     if turn.end_reason or turn.first_step is None or turn.only_compacts:
         inbox.post(tx, turn_id, "deliver", id, send=False).taken = True

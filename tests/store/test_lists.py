@@ -1,0 +1,72 @@
+"""What the console asks of the store, on both databases."""
+
+import threading
+
+from tests.project import eventually, finish, messages_of, settled
+from tests.scripted_model import call, fail, say
+
+
+async def test_conversations_are_searched_and_paged_by_activity(each_database, client, model):
+    model.script(call("shell", command="echo printed"), say('A "Kettle" is\n50% off.'))
+    model.script(call("delegate", task="Count kettles."), say("Five."), say("500 or so."), say("Yes."), say("Fine."))
+    for id, message in [("a", "Prices?"), ("b", "Stock?"), ("c", "Open?"), ("a", "And tea?")]:
+        await finish(client, message, conversation_id=id)
+
+    async def ids(**filters):
+        pages = [await client.conversations(limit=1, delegated=False, **filters)]
+        while after := pages[-1].next:
+            pages.append(await client.conversations(limit=1, delegated=False, after=after, **filters))
+        return "".join(each.id for page in pages for each in page.items)
+
+    assert (await ids(), await ids(order="activity"), await ids(order="activity", search="?")) == ("cba", "acb", "acb")
+    assert len((await client.conversations(search="kettle")).items) == 2
+    for text in ("PRICES", "tea", '"kettle" is\n', "50%"):
+        assert await ids(search=text) == "a"
+    for text in ("printed", "assistant", "5_0", "\\"):
+        assert await ids(search=text) == ""
+
+
+async def test_a_failure_is_retryable_until_its_conversation_moves_on(each_database, client, model):
+    model.script(*[fail(400)] * 4, say("Retried."), say("Moved on."))
+    left, retried, overtaken = [await finish(client) for _ in range(3)]
+    await finish(client, ephemeral=True)
+    assert [each.id for each in (await client.turns(retryable=True)).items] == [overtaken.id, retried.id, left.id]
+
+    await settled(client, await client.retry(retried.id))
+    await finish(client, conversation_id=overtaken.conversation_id)
+
+    assert [each.id for each in (await client.turns()).items if each.retryable] == [left.id]
+    assert [each.id for each in (await client.turns(retryable=True)).items] == [left.id]
+
+
+async def test_each_ending_is_on_one_page_after_its_last_message(each_database, client, model):
+    model.script(say("One."), call("list_files"), fail(400), call("list_files"), say("Two."), fail(400), say("Three."))
+    turns = [await finish(client, conversation_id="c") for _ in range(2)]
+    turns.append(await settled(client, await client.retry(turns[1].id)))
+    turns += [await finish(client, conversation_id="c") for _ in range(2)]
+
+    for limit in (1, 2, 3, 5, 50):
+        pages = [await client.conversation("c", limit=limit)]
+        while before := pages[0].earlier:
+            pages.insert(0, await client.conversation("c", limit=limit, before=before))
+        found, passed = [], 0
+        for page in pages:
+            found += [(each.turn.id, passed + each.at) for each in page.ended]
+            passed += len(page.messages)
+        assert found == list(zip([each.id for each in turns], [2, 5, 8, 9, 11], strict=True))
+
+
+async def test_a_message_with_an_id_is_delivered_once_in_time_or_too_late(each_database, client, model):
+    model.script(say("One.", hold=(release := threading.Event())), say("Two."), say("Three."))
+    turn = await client.start("Go.")
+    await eventually(lambda: model.requests)
+    for _ in range(2):
+        await client.send(turn.id, "In time.", message_id="first")
+    release.set()
+    await settled(client, turn)
+    assert (await client.send(turn.id, "In time.", message_id="first")).id == turn.id
+
+    late = await settled(client, await client.send(turn.id, "Too late.", message_id="second"))
+    assert (await client.send(turn.id, "Too late.", message_id="second")).id == late.id != turn.id
+    said = [each.content for each in await messages_of(client, turn) if each.role == "user"]
+    assert said == ["Go.", "In time.", "Too late."]
