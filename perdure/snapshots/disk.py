@@ -2,7 +2,10 @@
 
 import errno
 import os
+import re
 import stat
+import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,6 +18,19 @@ from perdure.text import digest
 MAX_FILE_BYTES = 20 * 1024 * 1024
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
+_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+_SMALLEST_PAGE = 512
+_DATABASE = re.compile(r"(\.db3?|\.sqlite3?|-shm)$")
+"""Such a file may be opened at any moment."""
+_READER = f"""
+import os, sys
+try:
+    file = open(os.open(sys.argv[1], {_FILE}, dir_fd=int(sys.argv[2])), "rb")
+    sys.stdout.buffer.write(file.read(int(sys.argv[3])))
+except OSError as error:
+    sys.exit(error.errno)
+"""
 
 
 @contextmanager
@@ -44,8 +60,7 @@ def read(objects: Objects, folder: int, name: str) -> Entry | None:
             return mark("special")
         if status.st_size > MAX_FILE_BYTES:
             return mark("too_large", (status.st_size, status.st_mtime_ns))
-        with os.fdopen(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as file:
-            data = file.read(status.st_size + 1) or b""
+        data = _content(folder, name, status) if status.st_size else b""
     except PermissionError:
         return mark("unreadable")
     except OSError as error:
@@ -53,6 +68,26 @@ def read(objects: Objects, folder: int, name: str) -> Entry | None:
             return None
         raise
     return Entry(status.st_mode, objects.put("blob", data))
+
+
+def _content(folder: int, name: str, status: os.stat_result) -> bytes:
+    """To close a file drops this process's POSIX locks on it, by which SQLite guards a tool's database from others."""
+    if status.st_size % _SMALLEST_PAGE == 0 and (_DATABASE.search(name) or _is_open_here(status)):
+        command = [sys.executable, "-ISc", _READER, name, str(folder), str(status.st_size + 1)]
+        done = subprocess.run(command, pass_fds=[folder], stdin=subprocess.DEVNULL, capture_output=True)
+        if done.returncode:
+            raise OSError(done.returncode, os.strerror(done.returncode), name)
+        return done.stdout
+    with os.fdopen(os.open(name, _FILE, dir_fd=folder), "rb") as file:
+        return file.read(status.st_size + 1) or b""
+
+
+def _is_open_here(status: os.stat_result) -> bool:
+    for fd in os.listdir("/dev/fd"):  # noqa: PTH208
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(int(fd)), status):
+                return True
+    return False
 
 
 def look(objects: Objects, root: Path, path: str) -> Entry | None:

@@ -17,7 +17,7 @@ from perdure.snapshots.trees import Change
 from perdure.store import Store, copies, files, requests
 from perdure.store.admission import Planner, Route
 from perdure.store.files import Act, Past
-from perdure.text import clean
+from perdure.text import clean, cut
 from perdure.tools.threads import in_thread
 from perdure.types.snapshots import Diff, LastingCall
 
@@ -167,8 +167,10 @@ def _changes(objects: Objects, acts: Sequence[Act]) -> list[Change]:
         change
         for act in acts
         if act.span and act.has_changed
+        for others in [set(act.span.others)]
         for change in trees.compare(objects, act.span.before, act.span.after)
         if act.span.path is None or f"{act.span.path}/".startswith(f"{change.path}/")
+        if clean(change.path) not in others
     ]
 
 
@@ -205,6 +207,8 @@ def _gaps(past: Past, acts: Sequence[Act]) -> list[str]:
         if act.is_open:
             state = "was cut off before its last snapshot" if past.ended_at else "is still running"
             return f"A {act.call.tool} call of step {act.step} {state}."
+        if act.span and (others := cut(", ".join(act.span.others), 500)):
+            return f"These were written after step {act.step}'s command had ended, so they count as yours: {others}"
         return act.span.gap if act.span else "Snapshots were off."
 
     return list(dict.fromkeys(filter(None, map(why, acts))))

@@ -2,25 +2,29 @@
 
 import json
 import os
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from cachetools import LRUCache
 
-from perdure.snapshots import scanning
+from perdure.snapshots import scanning, trees
 from perdure.snapshots.copies import Copy
 from perdure.snapshots.objects import NoSnapshot, Objects
 from perdure.snapshots.scanning import Scan
 from perdure.snapshots.site import Site
 from perdure.store import blobs, files
 from perdure.text import clean
-from perdure.tools import Tool
+from perdure.tools import Tool, commands
 from perdure.tools.threads import in_thread
 from perdure.tools.toolbox import BUILT_IN
 from perdure.types.snapshots import Span
 from perdure.types.steps import Call
 
 _FILE_TOOLS = (BUILT_IN["write_file"], BUILT_IN["edit_file"])
+_SLACK = 1
+"""Seconds by which the clocks of two file systems may differ."""
 _off = LRUCache[tuple[Path, str], str](4096)
 """Why, for each turn whose workspace has turned out to be past the limits. It is not counted at every call."""
 
@@ -54,7 +58,7 @@ class Recording:
         if span is None or not span.is_open:
             return span
         try:
-            return span.model_copy(update={"after": await in_thread(lambda: self._after(span))})
+            return await in_thread(lambda: self._after(span))
         except (NoSnapshot, OSError) as error:
             return span.model_copy(update={"gap": clean(f"No snapshot could be taken after a call: {error}")})
 
@@ -76,14 +80,25 @@ class Recording:
                 copy.share(self._scan.id, self._head)
         return Span(before=self._scan.id, path=path)
 
-    def _after(self, span: Span) -> str:
+    def _after(self, span: Span) -> Span:
         site = self._site
         with site.open(alone=bool(self._head)) as objects:
             known = self._scan if self._scan and self._scan.epoch == objects.epoch else None
             after = self._look(objects, known, span.path).id
             if self._head:
                 Copy(site, objects).record(self._head, after)
-        return after
+            others = () if self._head else tuple(self._written_late(objects, span.before, after))
+        return span.model_copy(update={"after": after, "others": others})
+
+    def _written_late(self, objects: Objects, before: str | None, after: str) -> Iterator[str]:
+        """A command ends by itself after a crash, and the user may work for hours before it is picked up."""
+        ended = commands.ended_at(self._site.settings, self._call.key)
+        if ended and time.time() > ended + _SLACK and before and objects.has(before):
+            for change in trees.compare(objects, before, after):
+                with suppress(OSError):
+                    is_file = change.new and not (change.omission or trees.is_folder(change.new))
+                    if is_file and (self._site.root / change.path).lstat().st_ctime > ended + _SLACK:
+                        yield clean(change.path)
 
     def _look(self, objects: Objects, known: Scan | None, path: str | None) -> Scan:
         site = self._site

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 from perdure.settings import Settings
-from perdure.snapshots.objects import Objects, locked
+from perdure.snapshots.objects import NoSnapshot, Objects, locked
 from perdure.store import Store
 from perdure.store.transaction import Transaction
 from perdure.text import digest
@@ -19,7 +19,6 @@ from perdure.types.tenants import TENANTS_FOLDER, TENANTS_MARKER
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-_OF_A_HOME = ("snapshots", bounds.COPIES, "commands", "sandboxes", "origins", "token")
 
 
 def root_of(settings: Settings, plan: Plan) -> Path:
@@ -56,9 +55,9 @@ class Site:
         paths = [settings.home, settings.mcp_config, tenants if (tenants / TENANTS_MARKER).exists() else None]
         paths += bounds.credentials()
         if settings.home == self.workspace:
-            paths += [settings.home / name for name in _OF_A_HOME]
+            raise NoSnapshot("The workspace is perdure's home. Set `home` to another folder.")
         if (database := settings.store_url.removeprefix("sqlite:///")) != settings.store_url:
-            paths += [Path(database + ending).resolve() for ending in ("", "-wal", "-shm")]
+            paths += [Path(f"{Path(database).resolve()}{ending}") for ending in ("", "-wal", "-shm")]
         return [str(path.relative_to(self.workspace)) for path in paths if path and self.workspace in path.parents]
 
     @contextmanager

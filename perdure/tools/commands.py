@@ -39,6 +39,12 @@ def salvage(settings: Settings, key: str, *, whole: bool = False) -> ToolResult 
     return ToolResult(content=with_note(output, ending), outcome="error")
 
 
+def ended_at(settings: Settings, key: str) -> float | None:
+    with suppress(OSError):
+        return (calls_folder(settings) / key / "status").stat().st_mtime
+    return None
+
+
 def prune(settings: Settings, older_than: float) -> None:
     """Delete the kept output of calls that finished more than `older_than` seconds ago, and idle sandboxes."""
     sandbox.prune(settings, older_than)

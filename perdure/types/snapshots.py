@@ -22,6 +22,8 @@ class Span(BaseModel, frozen=True):
     """Set for a file tool, which can change nothing else."""
     gap: str | None = None
     """Why one of them is missing."""
+    others: tuple[str, ...] = ()
+    """Files that were written once its command had ended, and before a worker came to take the second snapshot."""
 
     @property
     def is_open(self) -> bool:

@@ -7,10 +7,13 @@ import os
 import random
 import signal
 import sys
+import time
 
 import pytest
 
 import perdure
+from tests.project import eventually, settled
+from tests.scripted_model import call, say
 from tests.snapshots.folders import LINES, job, tree, write
 
 KILLS = int(os.environ.get("KILLS", 4))
@@ -67,3 +70,24 @@ async def test_running_it_again_finishes_it(project, client, model, verb):
         await getattr(client, verb)(turn.id)
         assert tree(root) == tree(undisturbed), f"killed at {moment}"
     assert killed
+
+
+async def test_what_the_user_writes_between_a_commands_end_and_its_pick_up_is_kept(project, model):
+    write(project.folder, {"theirs": "old", "mine": "old"})
+    command = "touch begun; until [ -e ../go ]; do sleep 0.05; done; rm begun; echo new > theirs"
+    model.script(call("shell", command=command), say("Done."))
+    worker = project.worker()
+    async with project.client(worker=False) as client:
+        turn = await client.start("Go.")
+        await eventually((project.folder / "begun").exists)
+        worker.kill()
+        (project.root / "go").touch()
+        [status] = await eventually(lambda: [*project.home.glob("commands/*/status")])
+        await eventually(lambda: time.time() > status.stat().st_mtime + 1.1)
+        write(project.folder, {"mine": "new", "notes": "new"})
+
+    async with project.client() as client:
+        diff = await client.undo((await settled(client, turn)).id)
+
+    found = {path.name: path.read_text() for path in project.folder.iterdir()}
+    assert found == {"theirs": "old", "mine": "new", "notes": "new"} and "mine, notes" in diff.gaps[0]

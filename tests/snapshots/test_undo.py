@@ -1,7 +1,11 @@
 """Diff, undo and retry, in the workspace itself."""
 
 import shutil
+import sqlite3
+import subprocess
+import sys
 import threading
+from contextlib import closing
 
 import pytest
 
@@ -162,3 +166,20 @@ async def test_snapshots_go_with_their_conversation_and_with_the_events(project,
     with pytest.raises(Conflict, match="pruned"):
         await client.undo(kept.id)
     assert paths(await client.undo((await job(client, model, "rm b")).id)) == ["b"]
+
+
+@pytest.mark.parametrize(("name", "journal"), [("shop.db", "delete"), ("orders", "wal")])
+async def test_a_snapshot_leaves_this_process_its_locks_on_a_database(project, client, model, name, journal):
+    with closing(sqlite3.connect(project.folder / name, isolation_level=None)) as ours:
+        ours.executescript(f"PRAGMA journal_mode={journal}; CREATE TABLE t (n); BEGIN IMMEDIATE")
+        await job(client, model, "touch a")
+        other = f"import sqlite3; sqlite3.connect({name!r}, timeout=0).execute('BEGIN IMMEDIATE')"
+        tried = subprocess.run([sys.executable, "-c", other], cwd=project.folder, capture_output=True, text=True)
+    assert "database is locked" in tried.stderr and "CREATE TABLE t" in stored(project)
+
+
+async def test_a_workspace_that_is_the_home_has_no_snapshots(project, model):
+    async with project.client(home=project.folder) as client:
+        turn = await job(client, model, "touch a")
+        with pytest.raises(Conflict, match="is perdure's home"):
+            await client.undo(turn.id)
