@@ -20,7 +20,7 @@ from perdure.tools import Agent
 from perdure.types.agents import AgentName, Offers
 from perdure.types.events import Event
 from perdure.types.tenants import within
-from perdure.types.turns import Turn
+from perdure.types.turns import Turn, TurnRequest
 
 _LOOKED_UP = ("turn_id", "conversation_id")
 _CREATES = ("start", "run")
@@ -92,6 +92,8 @@ class Confined(Client):
         for name in _LOOKED_UP if method not in _CREATES else ():
             if isinstance(given.get(name), str):
                 given[name] = within(self.name, given[name])
+        if self.user and method == "send":
+            _check_steerable(self.user, await inner.request_of(given["turn_id"]))
         return functools.partial(getattr(inner, method), **given)
 
     async def _users_choices(self, inner: Client, user: EndUser, given: dict[str, Any]) -> dict[str, Any]:
@@ -140,6 +142,14 @@ def _check_allowed(method: str, given: dict[str, Any]) -> None:
         chosen = (name for name, value in given.items() if value is not None and (name, value) not in _ASKS_FOR_NOTHING)
         if refused := [name for name in chosen if name not in allowed]:
             raise Forbidden(f"An end user's token may not choose `{refused[0]}`. Leave it out.")
+
+
+def _check_steerable(user: EndUser, asked: TurnRequest) -> None:
+    """A message is acted on by its turn's agent and with its turn's metadata, even if it becomes the next turn."""
+    if (asked.agent or user.agents) and asked.agent not in user.agents:
+        raise Forbidden(f"This token may not use the agent {asked.agent or 'default'!r}, which that turn has.")
+    if any(asked.metadata.get(name, value) != value for name, value in user.metadata.items()):
+        raise Forbidden("That turn's metadata contradicts this token's. Start a new turn in its conversation.")
 
 
 _ASKS_FOR_NOTHING = [("metadata", {}), ("for_end_user", False), ("isolated", False), ("tools", [])]

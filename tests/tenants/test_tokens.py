@@ -66,13 +66,24 @@ async def test_it_cannot_reach_a_shell_or_an_agent_through_what_the_operator_sta
         caller(http.address.url, http.address.token) as backend,
     ):
         backend.headers["Perdure-Tenant"] = "ada"
-        asking, free = await finish(backend), await finish(backend, approval="auto")
+        asking, free = await finish(backend), await finish(backend, approval="auto", agent="shop")
         route = f"{path_of(asking)}/approvals/{asking['approvals'][0]['id']}"
         detail(await user.post(route, json={"approved": True}), 403)
         detail(await user.post(f"{path_of(free)}/messages", json={"message": "Run env."}), 403)
         theirs = await finish(backend, agent="admin")
         body = {"message": "Hi.", "conversation_id": theirs["conversation_id"]}
         assert "admin" in detail(await user.post("/v1/turns", json=body), 403)
+
+
+@pytest.mark.parametrize(
+    ("agent", "metadata", "status"),
+    [("admin", {}, 403), (None, {}, 403), ("shop", {"user": 1}, 403), ("shop", {"user": 7, "order": 5}, 200)],
+)
+async def test_a_message_does_not_lend_it_another_agent_or_identity(client, http, model, agent, metadata, status):
+    model.respond, ada = lambda request: say("Done."), client.tenant("ada")
+    turn = await ada.result((await ada.start("Go.", agent=agent, metadata=metadata)).id)
+    async with caller(http.address.url, await token_for(http)) as user:
+        assert (await user.post(f"/v1/turns/{turn.id}/messages", json={"message": "Again."})).status_code == status
 
 
 async def test_a_token_that_has_expired_or_was_tampered_with_is_refused(http):
