@@ -52,7 +52,7 @@ class Janitor:
         if fresh := [row for row in rows if row.id not in self._cleared]:
             await asyncio.to_thread(self._forget, fresh)
             await collecting.collect(self._settings, self._store)
-            await self._store.database.run(self._store.database.scrub, writes=True)
+            await self._scrub()
         if rows:
             self._mark.touch()
             os.utime(self._mark, (now, now))
@@ -67,6 +67,7 @@ class Janitor:
         while rows := await store.write(leftovers.claim_histories, namespace_id, AT_ONCE):
             await asyncio.gather(*map(self._delete_history, rows))
             await store.write(leftovers.forget_histories, [row.id for row in rows])
+        await self._scrub()  # those records had the turns' ids, which begin with their messages' words
 
     async def _delete_history(self, row: LeftoverRow) -> None:
         assert row.turn_id
@@ -83,6 +84,9 @@ class Janitor:
         folder = self._settings.workspace_of(tenant)
         if (folder.parent / TENANTS_MARKER).exists() and folder.exists():
             await asyncio.to_thread(_remove, folder)
+
+    async def _scrub(self) -> None:
+        await self._store.database.run(self._store.database.scrub, writes=True)
 
     def _forget(self, rows: Sequence[LeftoverRow]) -> None:
         tools.forget(self._settings, [key for row in rows for key in row.traces.call_keys])

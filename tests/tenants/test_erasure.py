@@ -63,6 +63,13 @@ async def test_after_an_erasure_no_marker_is_anywhere_and_the_other_tenant_is_wh
         assert len(await eventually(histories_are_gone, seconds=150)) == len(erased) + 1
 
 
+async def test_the_words_that_a_turns_id_takes_from_its_message_go_too(project):
+    async with project.client(worker=False) as client:
+        assert "diagnosis" in (await client.tenant("ada").start("my diagnosis is bad")).id
+        await client.tenant("ada").erase()
+        assert files_with("diagnosis", project.home) == []
+
+
 async def test_changes_deliveries_and_the_sandboxs_files_go_too(sql, project, model):
     keep = "mkdir /tmp/cache && echo GONE > /tmp/cache/a && chmod 500 /tmp/cache"
     model.script(*[call("shell", command=keep), say("GONE")] * 2)
