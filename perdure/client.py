@@ -123,10 +123,11 @@ class Client:
         with _checking("tenant: "):
             return Confined(self, _TENANT.validate_python(name))
 
-    async def run(self, agent: Agent[Output], message: str, **fields: Any) -> Output:
+    async def run(self, agent: Agent[Output] | str, message: str, **fields: Any) -> Output:
         """Start a turn, and give its answer as the agent's output type. `fields` are those of `start`.
 
         It waits through approvals, questions and pauses. A turn that ends with no answer raises `NotCompleted`.
+        For an agent that is only named, the answer is text.
         """
         turn = await self.start(message, agent=agent, **fields)
         async for event in self.events(turn.id, after=turn.last_event_id):
@@ -135,7 +136,9 @@ class Client:
         turn = await self.turn(turn.id)
         if turn.answer is None:
             raise NotCompleted(turn)
-        return cast(Output, turn.answer) if agent.output is str else agent.adapter.validate_json(turn.answer)
+        if isinstance(agent, Agent) and agent.output is not str:
+            return agent.adapter.validate_json(turn.answer)
+        return cast(Output, turn.answer)
 
     async def start(
         self,

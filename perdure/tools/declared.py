@@ -95,9 +95,12 @@ class Output:
 
     def _unwrapped(self, arguments: str) -> Any:
         given = json.loads(arguments)
-        if not self._is_object and "value" not in given:
+        is_bare = given and "value" not in given and self.schema.get("type", "object") == "object"
+        if self._is_object or is_bare:  # the fields of a union's member or a recursive type need no wrapper
+            return given
+        if "value" not in given:
             raise ValueError("value: Field required")
-        return given if self._is_object else given["value"]
+        return given["value"]
 
     def _valid(self, value: Any) -> str:
         text = clean(json.dumps(value, ensure_ascii=False))

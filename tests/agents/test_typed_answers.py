@@ -66,3 +66,20 @@ async def test_a_schema_of_any_shape_and_a_long_answer_work(harness):
             with pytest.raises(perdure.InvalidRequest, match="output_schema"):
                 await client.start("Go.", output_schema=wrong)
     assert "$[0]" in harness.requests[1].messages[-1]["content"]
+
+
+class Thread(BaseModel):
+    replies: list["Thread"]
+
+
+@pytest.mark.parametrize(("output", "given"), [(Verdict | None, Verdict(cents=100)), (Thread, Thread(replies=[]))])
+async def test_a_union_or_a_recursive_type_takes_its_fields_with_or_without_the_wrapper(harness, output, given):
+    harness.script(answer(given), answer({"value": given}))
+    async with harness.client(agent := perdure.Agent("judge", output=output)) as client:
+        assert [await client.run(agent, "Judge.") for _ in range(2)] == [given, given]
+
+
+async def test_an_agent_that_is_run_by_its_name_answers_in_text(harness):
+    harness.script(answer(cents=100))
+    async with harness.client(judge) as client:
+        assert await client.run("judge", "Judge.") == '{"cents":100,"currency":"USD"}'
