@@ -8,7 +8,7 @@ from pydantic import JsonValue
 from sqlalchemy import bindparam, select, update
 
 from perdure.store import asks, attachments, blobs, log, steering, workers
-from perdure.store.schema import ReceiptRow, TurnRow
+from perdure.store.schema import InboxRow, ReceiptRow, TurnRow
 from perdure.store.transaction import Sealed, Transaction
 from perdure.text import cut
 from perdure.types.events import Event, custom
@@ -28,6 +28,10 @@ UNKNOWN = (
 MAY_BE_RUNNING = (
     "The outcome of this call is unknown: its worker stopped answering, and the call may still be running. It may "
     "take effect later even if you find no sign of it now, so do not repeat it. You will be told if it finishes."
+)
+KEY_IS_USED = (
+    "The outcome of this call is unknown. It ran, but an earlier call of this turn has waited under the same key, "
+    "so no answer can come for this one. Check before you repeat it."
 )
 
 Recovery = Literal["repeat", "reattach", "none"]
@@ -108,10 +112,13 @@ def wait(tx: Transaction, turn_id: str, opened: OpenWait, progress: Sequence[Eve
     assert opened.call
     tx.check_live(turn_id)
     receipt = tx.db.get_one(ReceiptRow, opened.call.key)
-    if not (receipt.result or receipt.wait):
-        receipt.wait = opened
-        log.append(tx, turn_id, *progress)
-    return receipt.result or receipt.wait or opened
+    if known := receipt.result or receipt.wait:
+        return known
+    if (answered := tx.db.get(InboxRow, (turn_id, "settle", opened.key))) and answered.taken:
+        return record(tx, turn_id, opened.call, ToolResult(content=KEY_IS_USED, outcome="unknown"), progress)
+    receipt.wait = opened
+    log.append(tx, turn_id, *progress)
+    return opened
 
 
 def finish(

@@ -23,7 +23,7 @@ def report(tx: Transaction, turn_id: str, report: Report) -> Standing:
     for given in report.answers:
         if first_answer(tx, turn, given.key) is None:
             _record(tx, turn, waits[given.key], given, send=False)
-    answers = [first for key in waits if (first := first_answer(tx, turn, key))]
+    answers = [first for key in waits if (first := _take(tx, turn, key))]
     for first in answers:
         del waits[first.key]
     is_back = turn.status != "waiting" and status_while(waits.values()) == "waiting"
@@ -65,12 +65,26 @@ def wakes_at(turn: TurnRow) -> datetime | None:
 
 
 def first_answer(tx: Transaction, turn: TurnRow, key: str) -> Resolution | None:
+    row = _answer_row(tx, turn, key)
+    return Resolution.model_validate_json(row.payload) if row and row.payload else None
+
+
+def _take(tx: Transaction, turn: TurnRow, key: str) -> Resolution | None:
+    """The first answer. One that came early is from now on this turn's, and no longer counts as early."""
+    if (first := first_answer(tx, turn, key)) and (row := _answer_row(tx, turn, key)):
+        row.taken = True
+        if row.turn_id != turn.id:
+            inbox.post(tx, turn.id, "settle", key, first, send=False).taken = True
+    return first
+
+
+def _answer_row(tx: Transaction, turn: TurnRow, key: str) -> InboxRow | None:
     """An answer that came too early to know its turn was left with one above."""
     row, above = tx.db.get(InboxRow, (turn.id, "settle", key)), turn.parent_id
     while row is None and above and key.startswith(answer_key("")):
         early, above = tx.db.get(InboxRow, (above, "settle", key)), tx.turn(above).parent_id
         row = None if early and early.taken else early
-    return Resolution.model_validate_json(row.payload) if row and row.payload else None
+    return row
 
 
 def _record(tx: Transaction, turn: TurnRow, wait: OpenWait | None, given: Resolution, *, send: bool) -> None:

@@ -59,6 +59,28 @@ async def test_an_answer_that_comes_early_is_kept(harness, client, in_a_child):
     assert harness.requests[2 + in_a_child].messages[-1]["content"] == "early " * 5000
 
 
+@pytest.mark.parametrize("in_a_child", [False, True])
+async def test_an_early_answer_that_has_been_used_makes_room_for_another(harness, client, monkeypatch, in_a_child):
+    monkeypatch.setattr("perdure.store.answers.MAX_EARLY_ANSWERS", 1)
+    harness.script(*[call("delegate", task="Pay.")] * in_a_child, call("pay", key="a"), call("pay", key="b"))
+    harness.script(call("pay", key="c"))
+    turn = await finish(client)
+    await client.answer(turn.id, "b", "early")
+    await client.answer(turn.id, "a", "in time")
+    assert [each.key for each in (await harness.settled(turn)).questions] == ["c"]
+    await client.answer(turn.id, "d", "early too")
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+async def test_a_call_that_uses_a_key_again_is_not_given_the_earlier_calls_answer(harness, client, is_early):
+    harness.script(call("pay", key="other" if is_early else "k"), *[call("pay", key="k")] * (1 + is_early), say("Hm."))
+    turn = await finish(client)
+    for key in ["k", "other"] if is_early else ["k"]:
+        await client.answer(turn.id, key, "Declined.")
+    *_, earlier, later = await results_of(client, await client.result(turn.id))
+    assert earlier == "Declined." and "unknown" in later
+
+
 async def test_a_timeout_tells_the_model_and_a_late_answer_is_refused(harness, client):
     harness.script(call("pay", key="k"), say("No word."))
     turn = await client.result((await harness.skip_timer(await finish(client))).id)
