@@ -6,8 +6,16 @@ from collections.abc import Iterable
 
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 # Not a placeholder, as in the source of a program: {password}, ${PASSWORD}, %s or <password>.
-_URL_PASSWORD = re.compile(r"""(://[^\s:/?#"']{0,256}:)(?![{<]|\$[{(A-Z_]|%[s(]|\*+@)(?!\d+[,;])[^\s/"'<>]{1,256}@""")
-URL_SO_FAR = re.compile(r"""(?:(?<=[a-z]):/|://[^\s/"'<>]{0,513})\Z""")
+_IS_REAL = r"(?![{<]|\$[{(A-Z_]|%[s(]|\*+(?!\w))"
+_USER = r"""://[^\s:/?#"']{0,256}:"""
+_DATABASE = r"(?:postgres|mysql|mariadb|mssql|oracle|mongodb|redis|amqp)[\w+]{0,20}"
+_URL_PASSWORDS = [
+    re.compile(rf"""({_USER}){_IS_REAL}(?!\d+[,;])[^\s/"'<>]{{1,256}}(?=@)"""),
+    # An unescaped slash is what makes a driver quote its URL in an error. In other schemes it may start a path.
+    re.compile(rf"""({_DATABASE}{_USER}){_IS_REAL}(?!\d+[,;/])[^\s"'<>@]{{1,256}}(?=@)"""),
+    re.compile(rf"""([?&]password=){_IS_REAL}[^\s&"'<>]{{1,256}}"""),
+]
+URL_SO_FAR = re.compile(r"""(?:(?<=[a-z]):/|://[^\s"'<>]{0,513})\Z""")
 """An end of a text that may turn out to hold a password."""
 
 
@@ -34,7 +42,9 @@ def headline(text: str, limit: int = 80) -> str:
 def redact(text: str, secrets: Iterable[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, "[redacted]")
-    return _URL_PASSWORD.sub(r"\1[redacted]@", text) if "@" in text else text
+    for pattern in _URL_PASSWORDS if "://" in text else ():
+        text = pattern.sub(r"\1[redacted]", text)
+    return text
 
 
 def digest(*parts: str) -> str:

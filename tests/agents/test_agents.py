@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 import perdure
 from perdure.testing import answer, call, calls, say
+from perdure.text import redact
 from perdure.tools import Toolbox
 from tests.project import finish, results_of
 
@@ -109,3 +110,16 @@ async def test_a_named_variable_and_a_password_in_any_url_never_reach_the_model(
     async with harness.client(tools=[connect], secrets=["SHOP_PIN"]) as client:
         [told] = await results_of(client, await finish(client))
     assert told.endswith("[redacted] opens mysql://shop:[redacted]@db/shop, not https://{user}:{password}@host")
+
+
+@pytest.mark.parametrize(
+    "url", ["postgresql://u:%s@db/shop", "postgresql://db/shop?user=u&password=%s&ssl=1", "redis://:%s@db"]
+)
+def test_a_password_is_redacted_wherever_a_url_has_it(url):
+    assert redact(url % "aB/3+x", []) == url % "[redacted]"
+    assert redact(url % "${PASSWORD}", []) == url % "${PASSWORD}"
+
+
+@pytest.mark.parametrize("url", ["http://host:port/@me", "redis://host:80/a@b", "git+ssh://git@host:org/repo.git@v1"])
+def test_a_path_is_not_taken_for_a_password(url):
+    assert redact(url, []) == url
