@@ -162,6 +162,8 @@ def _image(data: bytes, name: str) -> tuple[bytes, str, int]:
         if kind in _SENT_AS_THEY_ARE and is_upright and fits:
             image.load()
         else:
+            if image.mode.startswith("I;16"):  # Pillow would clip a 16-bit scan to white
+                image = image.convert("I").point(lambda level: level / 256).convert("L")
             image.thumbnail((SIDE, SIDE))
             image = ImageOps.exif_transpose(image)
             data, kind = _encode(image, is_photo=kind in ("JPEG", "MPO", "AVIF"))

@@ -64,3 +64,10 @@ REFUSED = {
 def test_what_no_model_would_take_is_refused_with_the_reason(reason):
     with pytest.raises(InvalidRequest, match=reason):
         prepare(REFUSED[reason]())
+
+
+@pytest.mark.parametrize(("kind", "side"), [("TIFF", 100), ("PNG", 2100)])
+def test_a_16_bit_scan_keeps_its_greys(kind, side):
+    Image.new("I;16", (side, side), 100 * 256).save(scan := io.BytesIO(), kind)
+    sent = prepare(Attachment(data=scan.getvalue()))
+    assert Image.open(io.BytesIO(sent.data)).convert("L").getpixel((0, 0)) == 100
