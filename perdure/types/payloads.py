@@ -232,6 +232,14 @@ class ApproveSignal(Answer, frozen=True):
     """The approval; by default, the one that the turn is waiting for."""
     approved: bool = True
 
+    @model_validator(mode="before")
+    @classmethod
+    def _no_yes_by_mistake(cls, fields: Any) -> Any:
+        """A later release's fields are passed over, but `{"approve": false}` must not count as the default."""
+        if isinstance(fields, dict) and "approved" not in fields and fields.keys() - cls.model_fields.keys():
+            raise ValueError("has an unknown field, and no `approved`")
+        return fields
+
     def resolving(self, key: str) -> Resolution:
         arguments = None if self.arguments is None else json.dumps(self.arguments, ensure_ascii=False, sort_keys=True)
         fields = self.model_dump(include={"approved", "reason", "always", "by"})

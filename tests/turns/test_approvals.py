@@ -90,3 +90,14 @@ async def test_a_shutdown_and_resume_come_back_to_the_same_question(client, mode
 
     assert (again.status, again.approvals) == ("waiting", turn.approvals)
     assert (await settled(client, await client.approve(turn.id, turn.approvals[0].id))).answer == "Done."
+
+
+async def test_a_signal_with_a_misspelt_field_approves_nothing(project, model):
+    model.script(call("shell", command="touch ran"), say("Done."))
+    async with project.client(approval="ask") as client:
+        turn = await finish(client)
+        workflow = await project.workflow(turn.id)
+        await workflow.signal("approve", {"approve": False})
+        await workflow.signal("approve", {"approved": False, "from_a_later_release": 1})
+        await client.result(turn.id)
+    assert not (project.folder / "ran").exists()
