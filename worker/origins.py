@@ -57,6 +57,10 @@ def key_marks(settings: Settings) -> list[str]:
     return [digest(url, key) for url, key in _keys(settings).items()]
 
 
+def is_here(settings: Settings, origin: str | None) -> bool:
+    return origin is not None and _path(settings, origin).exists()
+
+
 def lent_at(settings: Settings, origin: str) -> float:
     with suppress(FileNotFoundError):
         return _path(settings, origin).with_suffix(".keys").stat().st_mtime

@@ -18,6 +18,7 @@ from perdure.types.messages import ToolSpec
 from perdure.types.payloads import Limits, Plan
 from perdure.types.tenants import TENANTS_MARKER, tenant_of
 from perdure.types.turns import TurnRequest
+from perdure.worker import origins
 
 _COMMAND_TOOLS = {"shell", "stop_command"}
 
@@ -88,7 +89,9 @@ class Planner:
         for theirs in workers.catalogues(tx, self.settings.task_queue):
             if theirs.lacks(request) is None:
                 return theirs
-        raise (UnknownAgent if problem.startswith("agent:") else InvalidRequest)(problem)
+        # No deploy changes which agents a terminal has, so a name that it lacks is a slip.
+        is_slip = request.source != "tool" and origins.is_here(self.settings, request.origin)
+        raise (UnknownAgent if problem.startswith("agent:") and not is_slip else InvalidRequest)(problem)
 
     def _has_writers(self, names: Iterable[str]) -> bool:
         return any(self.toolbox.get(name) is BUILT_IN[name] for name in {"shell", "write_file", "edit_file"} & {*names})

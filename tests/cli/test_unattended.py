@@ -1,3 +1,4 @@
+import asyncio
 import json
 import subprocess
 
@@ -101,3 +102,9 @@ async def test_trust_is_asked_once_a_rule_is_remembered_and_a_key_detaches(proje
     await again.sees("Trust this folder?")
     again.types("")
     assert await again.exit_code() == 2
+
+
+async def test_a_misspelt_agent_fails_its_turn_and_does_not_wait_for_a_deploy(project, client):
+    detached = await asyncio.to_thread(project.run, "run", "--detach", "--agent", "nope", "Go.")
+    turn = await settled(client, await client.turn(detached.stdout.strip()))
+    assert turn.status == "failed" and "no agent 'nope'" in turn.error
