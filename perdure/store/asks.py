@@ -1,11 +1,12 @@
 """The receipts for model calls. One is open from its first attempt until its result is recorded."""
 
+import functools
 import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import bindparam, insert, select, update
+from sqlalchemy import Executable, Insert, bindparam, select, update
 
 from perdure.errors import Conflict
 from perdure.store import log, steering, usage
@@ -15,9 +16,7 @@ from perdure.types.events import Event, Frames, custom
 from perdure.types.payloads import ModelCall, ModelResult
 from perdure.types.steps import Step
 
-_OPEN = insert(AskRow).values(attempt_from=log.last_id(bindparam("turn")))
 _this = (AskRow.turn_id == bindparam("turn"), AskRow.number == bindparam("ask"))
-_FIND = select(AskRow.number).where(*_this)
 _NEWEST = select(AskRow).where(AskRow.turn_id == bindparam("turn")).order_by(AskRow.number.desc()).limit(1)
 _CLOSE = update(AskRow).where(*_this, AskRow.attempt == bindparam("mine"))
 _SHOW = update(TurnRow).where(TurnRow.id == bindparam("turn"), TurnRow.end_reason.is_(None))
@@ -42,16 +41,18 @@ class Attempt:
 def open_attempt(tx: Transaction, turn_id: str, call: ModelCall) -> ModelResult | Attempt:
     """The recorded result, if there is one. Otherwise a new attempt, which withdraws the one before it."""
     tx.check_live(turn_id)
-    key, message_id = {"turn": turn_id, "ask": call.step.asks}, secrets.token_hex(12)
-    row = tx.db.get_one(AskRow, (turn_id, call.step.asks)) if tx.run(_FIND, key).first() else None
-    if row and row.result:
-        return row.result
-    step = row.asked if row and row.asked else call.step
-    step = step.model_copy(update={"new": [*step.new, *steering.take(tx, turn_id, call.steering)]})
-    if row is None:
-        tx.run(_OPEN, {"turn": turn_id, "turn_id": turn_id, "number": step.asks, "asked": step, "attempt": message_id})
+    step, message_id = call.step, secrets.token_hex(12)
+    opening = {"turn": turn_id, "turn_id": turn_id, "number": step.asks, "asked": step, "attempt": message_id}
+    is_first = bool(tx.run(_opening(tx.insert_new(AskRow)), opening).first())
+    if is_first and not call.steering:
         return Attempt(turn_id, message_id, step)
-    _withdraw(tx, row)
+    row = tx.db.get_one(AskRow, (turn_id, step.asks))
+    if row.result:
+        return row.result
+    step = row.asked or step
+    step = step.model_copy(update={"new": [*step.new, *steering.take(tx, turn_id, call.steering)]})
+    if not is_first:
+        _withdraw(tx, row)
     row.asked, row.attempt, row.attempt_from = step, message_id, log.last(tx, turn_id)
     tx.run(_SHOW, {"turn": turn_id, "next_retry_at": None})
     return Attempt(turn_id, message_id, step, row.failures, row.failing_since)
@@ -114,3 +115,8 @@ def _withdraw(tx: Transaction, row: AskRow) -> None:
     frames, _ = interrupt(tx, row)
     if frames and (frames.has_text or frames.thoughts):
         log.append(tx, row.turn_id, custom("message_discarded", messageId=frames.message_id))
+
+
+@functools.cache
+def _opening(insert_new: Insert) -> Executable:
+    return insert_new.values(attempt_from=log.last_id(bindparam("turn"))).returning(AskRow.number)

@@ -6,13 +6,14 @@ import threading
 from collections import Counter
 from functools import reduce
 from operator import and_
+from types import SimpleNamespace
 
 import pytest
 from sqlalchemy import event, text
 from temporalio.client import WorkflowFailureError
 
 import perdure
-from perdure.store import feed, log, steering, transcript
+from perdure.store import feed, log, steering, transcript, turns
 from tests.project import eventually, finish, first, log_of, messages_of, results_of, roles_of, settled
 from tests.scripted_model import call, calls, say
 from tests.turns.test_delegation import team
@@ -71,6 +72,7 @@ async def test_an_unexpected_exception_pauses_the_turn_with_its_cause(client, mo
     """The second breaks the beginning of the turn, and would break its ending."""
     model.script(say("Mended."))
     with monkeypatch.context() as patch:
+        patch.setattr(turns, "steering", SimpleNamespace(unseen=steering.unseen))  # the turn can still be shown
         patch.setattr(module, name, lambda *args: 1 / 0)
         turn = await finish(client)
     assert (turn.status, turn.pause_reason) == ("paused", "internal") and "ZeroDivisionError" in turn.error
