@@ -159,6 +159,8 @@ def add(
     if bounded and (tenant := tenant_of(conversation_id)) and "parent_id" not in columns:
         usage.check_budget(tx, tenant)
     conversation = _conversation(tx, conversation_id, request)
+    if conversation and not (request.ephemeral or columns.get("only_compacts")):
+        conversation.updated_at = time.time()
     request = request.model_copy(update={"agent": request.agent or (conversation.agent if conversation else None)})
     tree = conversation.tree if conversation else conversations.new_tree(conversation_id)
     turn = TurnRow(
@@ -199,7 +201,7 @@ def _conversation(tx: Transaction, id: str, request: TurnRequest) -> Conversatio
         raise Conflict(f"Conversation {id!r} was compacted into {conversation.continued_in!r}. Go on there.")
     if is_to_isolate:
         conversation.copy_id = copies.create(tx)
-    conversation.agent, conversation.updated_at = request.agent or conversation.agent, time.time()
+    conversation.agent = request.agent or conversation.agent
     if request.conversation_key and not conversation.key_hash and not conversation.is_fork:
         conversation.key_hash = digest(
             conversation.source, request.conversation_key, *filter(None, [conversation.tenant])
