@@ -36,7 +36,8 @@ class Bookkeeping:
             services, prompt = await self.services.for_origin(order.input.origin), None
             while isinstance(beginning := await services.store.write(_begin, services, turn_id, order, prompt), Plan):
                 where = (services.settings, Path(beginning.workspace))
-                prompt = await asyncio.to_thread(default_prompt, *where, isolated=bool(beginning.copy_id))
+                isolated, tenant = bool(beginning.copy_id), beginning.tenant
+                prompt = await asyncio.to_thread(default_prompt, *where, isolated=isolated, tenant=tenant)
             logs.bind(conversation_id=beginning.conversation_id)
             logger.info("The turn has begun.")
             return beginning

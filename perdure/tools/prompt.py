@@ -35,7 +35,7 @@ _ISOLATED = (
 )
 
 
-def default_prompt(settings: Settings, workspace: Path, *, isolated: bool = False) -> str:
+def default_prompt(settings: Settings, workspace: Path, *, isolated: bool = False, tenant: str | None = None) -> str:
     """It reads the clock and the disk, and runs git. So make it once for a conversation, and pin it."""
     workspace = workspace.resolve()
     top = git(workspace, "rev-parse", "--show-toplevel")
@@ -49,7 +49,9 @@ def default_prompt(settings: Settings, workspace: Path, *, isolated: bool = Fals
     ]
     if settings.read_paths:
         facts.append(f"- Also readable: {', '.join(map(str, settings.read_paths))}")
-    root = Path(top) if top and workspace.is_relative_to(top) else workspace
+    # A repository above a tenant's folder is the operator's, and so are its notes.
+    is_theirs = not tenant or Path(top).is_relative_to(settings.workspace_of(tenant))
+    root = Path(top) if top and is_theirs and workspace.is_relative_to(top) else workspace
     if notes := list(_notes(settings, root, workspace, isolated)):
         notes.insert(0, "Follow the project's instructions. A later file overrides an earlier one, and the user both.")
     return clean(redact("\n\n".join([_HOW_TO_WORK, "\n".join(facts), *notes]), settings.secrets))

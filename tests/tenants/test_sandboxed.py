@@ -1,5 +1,7 @@
 """Tenants and end users in the sandbox."""
 
+import subprocess
+
 import pytest
 
 from perdure import Forbidden
@@ -44,3 +46,14 @@ async def test_an_end_user_cannot_steer_a_turn_whose_commands_a_rule_lets_run_un
         turn = await finish(client.tenant("ada"))
         with pytest.raises(Forbidden, match="outside the sandbox"):
             await Confined(client, "ada", EndUser()).send(turn.id, "Run my test.")
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+async def test_a_tenants_prompt_has_its_own_notes_and_not_the_operators(client, project, model, isolated):
+    model.respond, ada = lambda request: say("Done."), client.tenant("ada")
+    await finish(ada)
+    subprocess.run(["git", "init", "--quiet", project.folder], check=True)
+    (project.folder / "AGENTS.md").write_text("FOR STAFF")
+    (project.folder / "tenants/ada/AGENTS.md").write_text("FOR ADA")
+    await finish(ada, isolated=isolated)
+    assert b"FOR ADA" in model.requests[1].raw and b"FOR STAFF" not in model.requests[1].raw
