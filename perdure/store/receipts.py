@@ -1,11 +1,12 @@
 """The receipts for tool calls. They close the gap between running a tool and Temporal hearing of it."""
 
+import functools
 import time
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from pydantic import JsonValue
-from sqlalchemy import bindparam, select, update
+from sqlalchemy import Executable, Insert, bindparam, select, update
 
 from perdure.store import asks, attachments, blobs, log, steering, workers
 from perdure.store.schema import InboxRow, ReceiptRow, TurnRow
@@ -91,7 +92,7 @@ def mark_started(
 ) -> ReceiptRow | None:
     """None the first time, and after that the receipt."""
     values = {"key": call.key, "turn_id": turn_id, "started_at": time.time(), **by}
-    if not tx.run(tx.insert_new(ReceiptRow).returning(ReceiptRow.key), values).first():
+    if not tx.run(_starting(tx.insert_new(ReceiptRow)), values).first():
         return tx.db.get_one(ReceiptRow, call.key)
     log.append(tx, turn_id, custom("tool_started", toolCallId=call.key, **shown))
     return None
@@ -185,3 +186,8 @@ def catch_up(tx: Transaction, turn: TurnRow, known: Step | None = None) -> Step:
     recorded = select(ReceiptRow.key, ReceiptRow.result).where(ReceiptRow.key.in_([call.key for call in step.calls]))
     results = {key: result for key, result in tx.db.execute(recorded) if result} if step.calls else {}
     return step.model_copy(update={"results": step.results | results})
+
+
+@functools.cache
+def _starting(insert_new: Insert) -> Executable:
+    return insert_new.returning(ReceiptRow.key)

@@ -73,11 +73,11 @@ async def test_a_command_gives_its_output_and_how_it_ended(call, command, outcom
     assert (result.outcome, result.content) == (outcome, content)
 
 
-async def test_a_command_that_cannot_be_recorded_says_so_and_does_not_run(call, settings, context):
+async def test_a_command_that_cannot_be_recorded_says_so_and_does_not_run(call, settings):
     settings.home.mkdir(exist_ok=True)
     calls_folder(settings).touch()
     result = await call("shell", command="touch ran")
-    assert result.content.startswith("The command did not run") and not (context.workspace / "ran").exists()
+    assert result.content.startswith("The command did not run") and not (settings.workspace / "ran").exists()
 
 
 async def test_a_command_does_not_get_our_secrets(call, monkeypatch):
