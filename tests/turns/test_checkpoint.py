@@ -13,7 +13,7 @@ from sqlalchemy import event, text
 from temporalio.client import WorkflowFailureError
 
 import perdure
-from perdure.store import admission, feed, log, steering, transcript, turns
+from perdure.store import feed, log, steering, transcript, turns
 from tests.project import eventually, finish, first, log_of, messages_of, results_of, roles_of, settled
 from tests.scripted_model import call, calls, say
 from tests.turns.test_delegation import team
@@ -67,9 +67,9 @@ async def test_a_step_makes_few_statements(client, model, monkeypatch):
     assert 4 < reduce(and_, steps[1:-1]).total() <= 13
 
 
-@pytest.mark.parametrize(("module", "name"), [(transcript, "extension"), (admission, "begin")])
+@pytest.mark.parametrize(("module", "name"), [(transcript, "extension"), (steering, "unseen")])
 async def test_an_unexpected_exception_pauses_the_turn_with_its_cause(client, model, monkeypatch, module, name):
-    """The second breaks the beginning of the turn."""
+    """The second breaks the beginning of the turn, and would break its ending."""
     model.script(say("Mended."))
     with monkeypatch.context() as patch:
         patch.setattr(turns, "steering", SimpleNamespace(unseen=steering.unseen))  # the turn can still be shown
