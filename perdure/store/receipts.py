@@ -1,14 +1,15 @@
 """The receipts for tool calls. They close the gap between running a tool and Temporal hearing of it."""
 
+import functools
 import time
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from pydantic import JsonValue
-from sqlalchemy import bindparam, select, update
+from sqlalchemy import Executable, Insert, bindparam, select, update
 
 from perdure.store import asks, attachments, blobs, log, steering, workers
-from perdure.store.schema import ReceiptRow, TurnRow
+from perdure.store.schema import InboxRow, ReceiptRow, TurnRow
 from perdure.store.transaction import Sealed, Transaction
 from perdure.text import cut
 from perdure.types.events import Event, custom
@@ -28,6 +29,10 @@ UNKNOWN = (
 MAY_BE_RUNNING = (
     "The outcome of this call is unknown: its worker stopped answering, and the call may still be running. It may "
     "take effect later even if you find no sign of it now, so do not repeat it. You will be told if it finishes."
+)
+KEY_IS_USED = (
+    "The outcome of this call is unknown. It ran, but an earlier call of this turn has waited under the same key, "
+    "so no answer can come for this one. Check before you repeat it."
 )
 
 Recovery = Literal["repeat", "reattach", "none"]
@@ -87,7 +92,7 @@ def mark_started(
 ) -> ReceiptRow | None:
     """None the first time, and after that the receipt."""
     values = {"key": call.key, "turn_id": turn_id, "started_at": time.time(), **by}
-    if not tx.run(tx.insert_new(ReceiptRow).returning(ReceiptRow.key), values).first():
+    if not tx.run(_starting(tx.insert_new(ReceiptRow)), values).first():
         return tx.db.get_one(ReceiptRow, call.key)
     log.append(tx, turn_id, custom("tool_started", toolCallId=call.key, **shown))
     return None
@@ -108,10 +113,13 @@ def wait(tx: Transaction, turn_id: str, opened: OpenWait, progress: Sequence[Eve
     assert opened.call
     tx.check_live(turn_id)
     receipt = tx.db.get_one(ReceiptRow, opened.call.key)
-    if not (receipt.result or receipt.wait):
-        receipt.wait = opened
-        log.append(tx, turn_id, *progress)
-    return receipt.result or receipt.wait or opened
+    if known := receipt.result or receipt.wait:
+        return known
+    if (answered := tx.db.get(InboxRow, (turn_id, "settle", opened.key))) and answered.taken:
+        return record(tx, turn_id, opened.call, ToolResult(content=KEY_IS_USED, outcome="unknown"), progress)
+    receipt.wait = opened
+    log.append(tx, turn_id, *progress)
+    return opened
 
 
 def finish(
@@ -178,3 +186,8 @@ def catch_up(tx: Transaction, turn: TurnRow, known: Step | None = None) -> Step:
     recorded = select(ReceiptRow.key, ReceiptRow.result).where(ReceiptRow.key.in_([call.key for call in step.calls]))
     results = {key: result for key, result in tx.db.execute(recorded) if result} if step.calls else {}
     return step.model_copy(update={"results": step.results | results})
+
+
+@functools.cache
+def _starting(insert_new: Insert) -> Executable:
+    return insert_new.returning(ReceiptRow.key)
