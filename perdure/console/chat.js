@@ -30,7 +30,7 @@ class Chat {
   #toEnd = keepAtEnd(this.#scroller, this.#column);
   #conversation = null;
   #shown = new Set();
-  #newestSaved = null;
+  #oldestSaved = null;
   #live = null;
   #justEnded = null;
   #busyWith = null;
@@ -84,7 +84,7 @@ class Chat {
     if (this.ephemeralTurn) return [await get(turnPath(this.ephemeralTurn))];
     const { items } = await list("turns", { conversation_id: this.id, limit: this.#shown.size > 0 ? 50 : 100 });
     if (items.length === 0) await get(`${conversationPath(this.id)}?limit=1`); // it may have been deleted
-    const saved = items.findLastIndex(({ id }) => id === this.#newestSaved);
+    const saved = items.findLastIndex(({ id }) => id === this.#oldestSaved);
     const isNew = (turn, index) => saved < 0 || index <= saved || !turn.end_reason || this.#shown.has(turn.id);
     return items.filter((turn, index) => !turn.ephemeral && isNew(turn, index)).reverse();
   }
@@ -94,7 +94,7 @@ class Chat {
     this.#conversation = await saved.load();
     const { ended, continued_in } = this.#conversation;
     this.#shown = new Set(ended.map(({ turn }) => turn.id));
-    this.#newestSaved = ended[0]?.turn.id;
+    this.#oldestSaved = ended[0]?.turn.id;
     this.#log.replaceChildren(saved.node);
     this.composer.node.hidden = Boolean(continued_in);
     const link = continued_in && element("a", { href: href("conversation", continued_in) }, "Go on there.");

@@ -2,10 +2,15 @@
 
 import { asProblem } from "./api.js";
 import { Tray } from "./attachments.js";
-import { attempt } from "./attempt.js";
+import { attempt, notify } from "./attempt.js";
 import { caller } from "./caller.js";
 import { button, element, morph, setText } from "./dom.js";
 import { newId } from "./ids.js";
+
+const readDraft = (key) => JSON.parse(sessionStorage.getItem(key) ?? "{}");
+/** Of the files, only their count survives. */
+const writeDraft = (key, text, doubtful) => sessionStorage.setItem(key, JSON.stringify({ text, doubtful }));
+const rest = (text, { message }) => (`${text}\n`.startsWith(`${message}\n`) ? text.slice(message.length + 1) : text);
 
 export class Composer {
   #box = element("textarea", { rows: 1, ariaLabel: "Message" });
@@ -17,6 +22,7 @@ export class Composer {
   #send = element("button.primary");
   #stop;
   #key;
+  #signal;
   #steers = false;
   #outbox = [];
   #doubtful = null;
@@ -31,9 +37,9 @@ export class Composer {
     this.node = element("form.composer.column", {}, field, this.#picker, this.#models);
     this.#model.setAttribute("list", "models");
 
-    this.#key = draftKey;
-    const draft = JSON.parse(sessionStorage.getItem(draftKey) ?? "{}");
-    [box.value, this.#doubtful] = [draft.text ?? "", draft.doubtful];
+    [this.#key, this.#signal] = [draftKey, signal];
+    this.#load();
+    addEventListener(draftKey, () => this.#outbox.length === 0 && this.#load(), { signal });
     box.oninput = () => this.#save();
     box.onkeydown = (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -59,6 +65,7 @@ export class Composer {
   }
 
   set draftKey(key) {
+    if (this.#signal.aborted) return;
     sessionStorage.removeItem(this.#key);
     this.#key = key;
     this.#save();
@@ -74,15 +81,16 @@ export class Composer {
 
   #take() {
     let text = this.#box.value.trim();
-    if (!text) return;
-    let files = this.#tray.take();
+    if (!text) return this.#tray.node.firstChild && notify("Type a message to go with the attachment.");
+    const files = this.#tray.take();
     // The server may already have the one whose reply was lost. So that goes as it went, and the rest on its own.
-    if (this.#doubtful && `${text}\n`.startsWith(`${this.#doubtful.message}\n`)) {
-      this.#outbox.push({ ...this.#doubtful, files });
-      [text, files] = [text.slice(this.#doubtful.message.length).trim(), []];
+    if (this.#doubtful && rest(text, this.#doubtful) !== text) {
+      this.#outbox.push({ ...this.#doubtful, files: files.splice(0, this.#doubtful.files.length) });
+      text = rest(text, this.#doubtful).trim();
     }
     const choices = { agent: this.#agent.value || undefined, model: this.#model.value.trim() || undefined };
     if (text) this.#outbox.push({ message: text, id: newId(text), files, ...choices });
+    else this.#tray.add(files);
     [this.#box.value, this.#doubtful] = ["", null];
     this.#save();
   }
@@ -93,6 +101,7 @@ export class Composer {
         const sending = send(this.#outbox[0]);
         this.#save();
         await sending;
+        if (this.#signal.aborted) this.#strikeOut(...this.#outbox);
       }
     } catch (error) {
       const unsent = this.#outbox.splice(0);
@@ -107,10 +116,22 @@ export class Composer {
     }
   }
 
+  /** The view was left during the send, and so the draft may be another box's by now. */
+  #strikeOut(sent, next) {
+    const { text, doubtful } = readDraft(this.#key);
+    if (doubtful?.id !== sent.id) return;
+    writeDraft(this.#key, rest(text, sent), next);
+    dispatchEvent(new Event(this.#key));
+  }
+
+  #load() {
+    const { text = "", doubtful } = readDraft(this.#key);
+    [this.#box.value, this.#doubtful] = [text, doubtful];
+  }
+
   #save() {
     const text = [...this.#outbox.map(({ message }) => message), this.#box.value].filter(Boolean).join("\n");
-    const doubtful = this.#outbox[0] ?? this.#doubtful;
-    sessionStorage.setItem(this.#key, JSON.stringify({ text, doubtful: doubtful && { ...doubtful, files: [] } }));
+    if (!this.#signal.aborted) writeDraft(this.#key, text, this.#outbox[0] ?? this.#doubtful);
     this.steers = this.#steers;
   }
 

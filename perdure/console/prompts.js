@@ -27,6 +27,8 @@ const CAUSES = {
 const overwrites = new Map();
 const retries = new Map();
 
+const resumes = (turn) => turn.pause_reason === "shutdown" || turn.pause_reason === "unknown_outcome";
+
 export const causeOf = (turn) => CAUSES[turn.pause_reason ?? turn.end_reason] ?? "Paused";
 
 /** Each thing that the turn waits for, as an item of a `SteadyList`. It is complete, so it will not change its size. */
@@ -51,9 +53,8 @@ export async function needsOf(turn) {
 /** A pause that follows is shown as the failure of this retry. */
 export async function retry(turn, again) {
   const { last_event_id: after } = await get(turnPath(turn.id));
-  const resumes = turn.pause_reason === "shutdown" || turn.pause_reason === "unknown_outcome";
-  await post(`${turnPath(turn.id)}/${resumes ? "resume" : "retry"}`);
-  if (!resumes) retries.set(turn.id, { reason: turn.pause_reason, after, again, at: Date.now() });
+  await post(`${turnPath(turn.id)}/${resumes(turn) ? "resume" : "retry"}`);
+  if (!resumes(turn)) retries.set(turn.id, { reason: turn.pause_reason, after, again, at: Date.now() });
 }
 
 export function failurePrompt(turn, ...more) {
@@ -121,8 +122,7 @@ function questionPrompt(turn, { key, prompt: asked, tool, from_user, expires_at 
 }
 
 function pausePrompt(turn, again) {
-  const resumes = turn.pause_reason === "shutdown" || turn.pause_reason === "unknown_outcome";
-  const goOn = button(resumes ? "Resume" : "Retry", () => attempt(form, () => retry(turn, again)), ".primary");
+  const goOn = button(resumes(turn) ? "Resume" : "Retry", () => attempt(form, () => retry(turn, again)), ".primary");
   const form = prompt(
     again ? "failed" : "waiting",
     causeOf(turn),

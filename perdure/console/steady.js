@@ -11,9 +11,10 @@ addEventListener("pointerover", ({ target, clientX, clientY, pointerType }) => {
 });
 
 export function settle(prompt) {
-  const buttons = [...prompt.querySelectorAll("button:enabled")];
-  for (const button of buttons) button.disabled = true;
-  setTimeout(() => buttons.forEach((button) => (button.disabled = false)), SETTLE_MS);
+  const disable = (disabled) => prompt.querySelectorAll("button").forEach((button) => (button.disabled = disabled));
+  disable(true);
+  clearTimeout(prompt.settling); // one that moves again waits again
+  prompt.settling = setTimeout(disable, SETTLE_MS, false);
   return prompt;
 }
 

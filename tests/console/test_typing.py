@@ -7,6 +7,7 @@ from playwright.async_api import expect
 from perdure.server import serving
 from tests.console.using import another_tab, answered, button, hold, lose_reply, send, visit
 from tests.project import eventually, finish
+from tests.samples import picture
 from tests.scripted_model import call, say
 
 UNTIL_GO = call("shell", command="echo early; until [ -e go ]; do sleep 0.1; done")
@@ -42,6 +43,37 @@ async def test_typing_goes_on_through_a_new_chats_first_enter(console, model):
     await expect(console.get_by_label("Message")).to_have_value(f"One {rest}")
     await console.reload()
     await expect(console.get_by_label("Message")).to_have_value(f"One {rest}")
+
+
+async def test_coming_back_during_a_send_keeps_the_new_draft_and_not_the_message(client, address, page, model):
+    model.script(say("One."), say("Two."))
+    turn = await finish(client)
+    await visit(page, address, conversation=turn.conversation_id)
+    await answered(page, "One.")
+    go = await hold(page, "**/v1/turns")
+    await send(page, "On its way.")
+    await page.get_by_role("link", name="Inbox").click()
+    await expect(page.locator("#title")).to_have_text("Inbox")
+    await page.go_back()
+    await page.get_by_label("Message").fill("On its way.\nA draft.")
+    go.set()
+    await answered(page, "One.", "Two.")
+    await expect(page.get_by_label("Message")).to_have_value("A draft.")
+    await page.reload()
+    await expect(page.get_by_label("Message")).to_have_value("A draft.")
+
+
+async def test_a_file_attached_after_a_lost_reply_goes_with_the_next_message(console, model):
+    model.script(say("One."), say("Two."))
+    await lose_reply(console, "**/v1/turns")
+    await send(console, "First.")
+    await expect(console.locator(".composer .problem")).to_be_visible()
+    file = {"name": "a.png", "mimeType": "image/png", "buffer": picture().data}
+    await console.locator("[type=file]").set_input_files(file)
+    await send(console, "First.\nSee this.")
+    await answered(console, "One.", "Two.")
+    await expect(console.locator(".user")).to_have_text(["First.", "See this."])
+    await expect(console.locator(".user + .attachments img")).to_have_count(1)
 
 
 async def test_a_queued_turn_shows_and_its_message_comes_back_when_it_is_stopped(project, page, model):
