@@ -44,6 +44,8 @@ async def diff(
             screen.result(_total(found))
         else:
             _show(await client.patch(turn, step=step))
+    if found.steps and step is None:
+        screen.note(f"Changed in step {', '.join(map(str, found.steps))}. See one with --step.")
     _caveats(found)
 
 
