@@ -124,7 +124,8 @@ def _turn_back(site: Site, command: str, chosen: Callable[[Site, Past], list[Act
         site.read(files.check_quiet, site.turn_id)
         acts = chosen(site, past)
         changed = [act for act in _all_at_hand(site, objects, acts) if act.has_changed]
-        changes, written = _changes(objects, changed), []
+        moved = {path for act in changed for path in _moved_into_view(site, objects, act)} if undo else set()
+        changes, written = [each for each in _changes(objects, changed) if each.path not in moved], []
         if changed or merging.unfinished(objects, owner):
             copy = Copy(site, objects) if site.plan.copy_id else None
             head = copy and copy.bring_up()
@@ -136,7 +137,18 @@ def _turn_back(site: Site, command: str, chosen: Callable[[Site, Past], list[Act
         site.write(files.mark, changed, [each.path for each in found.files], undone=undo)
         merging.forget(objects, owner)
     now = site.read(files.past, site.turn_id)
-    return _described(now, now.acts, found).model_copy(update={"gaps": _gaps(past, acts)})
+    kept = f"These stay, as they may be what was left out under another name: {cut(', '.join(sorted(moved)), 500)}"
+    return _described(now, now.acts, found).model_copy(update={"gaps": _gaps(past, acts) + [clean(kept)] * bool(moved)})
+
+
+def _moved_into_view(site: Site, objects: Objects, act: Act) -> Iterator[str]:
+    """After `mv .env old-env`, to delete the new file would lose the only one. A moved file is older than the call."""
+    changes = _changes(objects, [act])
+    if any(each.omission and each.new is None for each in changes):
+        for path, old, new in changes:
+            with suppress(OSError):
+                if not old and trees.is_file(new) and (site.root / path).lstat().st_mtime < act.started_at - 1:
+                    yield path
 
 
 def _apply(site: Site, past: Past) -> Diff:

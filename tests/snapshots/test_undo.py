@@ -1,5 +1,6 @@
 """Diff, undo and retry, in the workspace itself."""
 
+import os
 import shutil
 import sqlite3
 import subprocess
@@ -106,6 +107,16 @@ async def test_what_is_left_out_is_named_and_never_deleted(project, client, mode
     assert {each.path: each.reason for each in diff.left_out} == reasons
     assert {*tree(project.folder)} == {*reasons, ".gitignore", "results/1"}
     assert "hush" not in stored(project)
+
+
+async def test_what_a_command_moved_out_of_an_ignored_folder_is_not_deleted(project, client, model):
+    write(project.folder, {".gitignore": "results/\n", "results/1": "precious"})
+    os.utime(project.folder / "results/1", (0, 0))
+    turn = await job(client, model, "mv results archive; touch archive/index")
+
+    diff = await client.undo(turn.id)
+
+    assert {*tree(project.folder)} == {".gitignore", "archive", "archive/1"} and "archive/1" in diff.gaps[0]
 
 
 async def test_past_the_limit_snapshots_turn_themselves_off_and_say_so(project, client, model, monkeypatch):
