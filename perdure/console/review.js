@@ -33,8 +33,11 @@ async function show(column, path, step, signal, done) {
   steps.value = step;
   steps.onchange = () => attempt(bar, () => show(column, path, steps.value, signal));
   const act = (label, verb, past, body, style) => {
-    const run = async () =>
-      show(column, path, step, signal, `${past} ${count((await post(`${path}/${verb}`, body)).files)}.`);
+    const run = async () => {
+      const did = await post(`${path}/${verb}`, body);
+      const news = did.gaps.filter((gap) => !gaps.includes(gap));
+      await show(column, path, step, signal, [`${past} ${count(did.files)}.`, ...news].join(" "));
+    };
     return button(label, () => attempt(bar, run), style);
   };
   const canUndo = whole.steps.some((each) => each >= Number(step) && !whole.undone.includes(each));
@@ -106,6 +109,7 @@ function retryForm(path, step) {
     "form.prompt.waiting",
     { ariaLabel: title },
     element("h3", {}, title),
+    note("The conversation's later turns are taken back too."),
     fields,
     lasting,
     actions(go),
