@@ -122,7 +122,8 @@ def _turn_back(site: Site, command: str, chosen: Callable[[Site, Past], list[Act
     with site.open(alone=True) as objects:
         past = site.read(files.past, site.turn_id)  # under the lock, so that two at once do not both act
         site.read(files.check_quiet, site.turn_id)
-        acts = chosen(site, past)
+        asked, planned_at = chosen(site, past), merging.begun_at(objects, owner)
+        acts = [act for act in asked if act.started_at < planned_at]  # the turn may have gone on since a crash
         changed = [act for act in _all_at_hand(site, objects, acts) if act.has_changed]
         moved = {path for act in changed for path in _moved_into_view(site, objects, act)} if undo else set()
         changes, written = [each for each in _changes(objects, changed) if each.path not in moved], []
@@ -138,7 +139,9 @@ def _turn_back(site: Site, command: str, chosen: Callable[[Site, Past], list[Act
         merging.forget(objects, owner)
     now = site.read(files.past, site.turn_id)
     kept = f"These stay, as they may be what was left out under another name: {cut(', '.join(sorted(moved)), 500)}"
-    return _described(now, now.acts, found).model_copy(update={"gaps": _gaps(past, acts) + [clean(kept)] * bool(moved)})
+    later = f"That finished an earlier `turns {command}`. Run it again for the steps since."
+    gaps = [*_gaps(past, acts), *[clean(kept)] * bool(moved), *[later] * (acts != asked)]
+    return _described(now, now.acts, found).model_copy(update={"gaps": gaps})
 
 
 def _moved_into_view(site: Site, objects: Objects, act: Act) -> Iterator[str]:

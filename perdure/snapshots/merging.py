@@ -1,8 +1,10 @@
 """Carrying changes over to files that others have changed too. All is worked out before anything is written."""
 
 import json
+import math
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -34,7 +36,7 @@ def carry_over(objects: Objects, root: Path, changes: Iterable[Change], owner: O
         planned = left = plan(objects, root, changes)
         objects.pin(owner, *sparse_trees(objects, planned))
         journal.parent.mkdir(exist_ok=True)
-        replace(journal, json.dumps({"name": name, "changes": planned}).encode())
+        replace(journal, json.dumps({"name": name, "at": time.time(), "changes": planned}).encode())
     disk.write(objects, root, left, careful=True)
     return planned
 
@@ -42,6 +44,12 @@ def carry_over(objects: Objects, root: Path, changes: Iterable[Change], owner: O
 def unfinished(objects: Objects, owner: Owner) -> str | None:
     journal = _journal(objects, owner)
     return json.loads(journal.read_bytes())["name"] if journal.exists() else None
+
+
+def begun_at(objects: Objects, owner: Owner) -> float:
+    """When the unfinished work was planned. With none, never."""
+    journal = _journal(objects, owner)
+    return json.loads(journal.read_bytes())["at"] if journal.exists() else math.inf
 
 
 def forget(objects: Objects, owner: Owner) -> None:

@@ -12,6 +12,7 @@ import time
 import pytest
 
 import perdure
+from perdure.snapshots import disk
 from tests.project import eventually, settled
 from tests.scripted_model import call, say
 from tests.snapshots.folders import LINES, job, tree, write
@@ -91,3 +92,17 @@ async def test_what_the_user_writes_between_a_commands_end_and_its_pick_up_is_ke
 
     found = {path.name: path.read_text() for path in project.folder.iterdir()}
     assert found == {"theirs": "old", "mine": "new", "notes": "new"} and "mine, notes" in diff.gaps[0]
+
+
+async def test_steps_taken_after_an_undo_was_cut_short_are_left_to_the_next(project, client, model, monkeypatch):
+    model.script(*(call("shell", command=f"touch {name}") for name in "ab"), say("Done."))
+    turn = await settled(client, await client.start("Go.", approval="ask"))
+    turn = await settled(client, await client.approve(turn.id, turn.approvals[0].id))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(disk, "write", lambda *args, **options: 1 / 0)
+        await client.undo(turn.id)
+    await settled(client, await client.approve(turn.id, turn.approvals[0].id))
+
+    finished = await client.undo(turn.id)
+    assert finished.undone == [1] and "Run it again" in finished.gaps[0] and [*tree(project.folder)] == ["b"]
+    assert (await client.undo(turn.id)).undone == [1, 2] and not tree(project.folder)
