@@ -157,8 +157,12 @@ def _moved_into_view(site: Site, objects: Objects, act: Act) -> Iterator[str]:
 def _apply(site: Site, past: Past) -> Diff:
     if not site.plan.copy_id:
         raise InvalidRequest(f"Turn {site.turn_id!r} is not isolated, so its changes are already in the workspace.")
+    site.read(files.check_latest, site.turn_id)
+    if site.root.is_dir() and site.read(files.is_idle, site.turn_id):
+        with site.open(alone=True) as objects:  # the last call's snapshot may have failed, as on a full disk
+            copy = Copy(site, objects)
+            copy.record(copy.bring_up(), copy.scan())
     with site.open(site.workspace, alone=True) as objects:
-        site.read(files.check_latest, site.turn_id)
         copy, state = Copy(site, objects), site.read(copies.get, site.plan.copy_id)
         if not (state.applied and state.snapshot):
             return _described(past, past.acts, Diff())

@@ -10,7 +10,7 @@ from sqlalchemy import or_, select, update
 from perdure.errors import Conflict, InvalidRequest
 from perdure.store import admission, conversations, copies, log, queue, requests, steering
 from perdure.store.admission import Planner, Route
-from perdure.store.schema import AskRow, ConversationRow, CopyRow, MessageRow, ReceiptRow, TurnRow
+from perdure.store.schema import AskRow, ConversationRow, CopyRow, MessageRow, ReceiptRow, RequestRow, TurnRow
 from perdure.store.transaction import Transaction
 from perdure.text import cut
 from perdure.types.events import custom
@@ -80,7 +80,9 @@ def past(tx: Transaction, turn_id: str) -> Past:
     results = tx.db.scalars(select(AskRow.result).where(AskRow.turn_id == turn.id).order_by(AskRow.number))
     steps = {each.step.iteration + 1: each.step for each in results if each and each.step.reply}
     acts = sorted(_acts(tx, turn, steps), key=lambda act: act.step)
-    return Past(turn.id, requests.row(tx, turn.id).plan, turn.ended_at, _is_pruned(turn), steps, acts)
+    return Past(
+        turn.id, requests.row(tx, turn.id).plan or _earlier_plan(tx, turn), turn.ended_at, _is_pruned(turn), steps, acts
+    )
 
 
 def since_step(tx: Transaction, turn_id: str, step: int) -> list[Act]:
@@ -99,10 +101,25 @@ def check_quiet(tx: Transaction, turn_id: str) -> None:
             raise Conflict(f"Turn {row.turn_id!r} is in a {tool} call. Stop it, or pause it: perdure turns shutdown")
 
 
+def is_idle(tx: Transaction, turn_id: str) -> bool:
+    return not queue.waiting_for(tx, tx.root(tx.turn(turn_id)).conversation_id)
+
+
 def check_latest(tx: Transaction, turn_id: str) -> None:
     for turn in reversed(_later(tx, tx.turn(turn_id), with_retries=False)):
         if any(act.has_changed and not act.undone_at for act in past(tx, turn.id).acts):
             raise Conflict(f"Turn {turn.id!r} has changed the same copy since. Apply that turn, which includes this.")
+
+
+def _earlier_plan(tx: Transaction, turn: TurnRow) -> Plan | None:
+    """A turn that no worker has begun has no plan, and yet its conversation may have a copy to apply."""
+    planned = (
+        select(RequestRow.plan).join(TurnRow, TurnRow.id == RequestRow.turn_id).where(RequestRow.plan.is_not(None))
+    )
+    plan = tx.db.scalar(
+        planned.where(TurnRow.conversation_id == turn.conversation_id).order_by(TurnRow.number.desc()).limit(1)
+    )
+    return plan if plan and plan.copy_id else None
 
 
 def _check_retry(tx: Transaction, turn_id: str, step: int) -> None:

@@ -1,6 +1,7 @@
 """Conversations that work in a private copy."""
 
 import asyncio
+import errno
 import json
 import shutil
 import threading
@@ -9,6 +10,7 @@ import pytest
 
 from perdure import Conflict, FileConflict, InvalidRequest
 from perdure.snapshots import scanning
+from perdure.snapshots.recording import Recording
 from perdure.store import copies
 from tests.project import eventually, finish, kinds_of, results_of, settled
 from tests.scripted_model import call, say
@@ -135,3 +137,17 @@ async def test_a_job_survives_the_loss_of_a_worker_and_its_home(project, postgre
     await (await asyncio.create_subprocess_exec("bash", "-c", "\n".join(commands), cwd=expected)).wait()
     assert tree(project.folder) == tree(expected)
     assert json.dumps(model.requests[-1].messages).count("was rebuilt") == 1
+
+
+async def test_an_apply_has_what_no_snapshot_caught_and_may_name_a_turn_that_never_began(project, model, monkeypatch):
+    def full_disk(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Recording, "_after", full_disk)
+    async with project.client() as client:
+        turn = await job(client, model, "echo kept > a", isolated=True)
+        assert "No space left" in (await client.diff(turn.id)).gaps[0]
+    async with project.client(worker=False) as client:
+        await client.stop((later := await client.start("Go on.", conversation_id=turn.conversation_id)).id)
+        await client.apply(later.id)
+    assert (project.folder / "a").read_text() == "kept\n"
