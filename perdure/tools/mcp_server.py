@@ -54,7 +54,8 @@ class Server:
     async def start(self) -> None:
         self._task = self._task or asyncio.create_task(self._stay_connected())
         try:
-            await asyncio.wait_for(self._tried.wait(), PATIENCE)
+            async with asyncio.timeout(PATIENCE):
+                await self._tried.wait()
         except TimeoutError:
             logger.warning("The MCP server %s is slow to start. Its tools will be offered once it is up.", self.name)
 
@@ -93,7 +94,8 @@ class Server:
         if not self._client:
             self._needed.set()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._up.wait(), min(PATIENCE, self.config.timeout / 2))
+                async with asyncio.timeout(min(PATIENCE, self.config.timeout / 2)):
+                    await self._up.wait()
         return self._client
 
     def _drop(self) -> None:
@@ -119,7 +121,8 @@ class Server:
             self._tried.set()
             pause = 0.25 if clock() - began > LONGEST_PAUSE else min(pause * 2, LONGEST_PAUSE)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._needed.wait(), pause)
+                async with asyncio.timeout(pause):
+                    await self._needed.wait()
 
     async def _hold_connection(self) -> None:
         self._lost.clear()
@@ -169,7 +172,8 @@ class Server:
         while await self._changed.wait():
             self._changed.clear()
             try:
-                await asyncio.wait_for(self._list(client), HANDSHAKE_TIMEOUT)
+                async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+                    await self._list(client)
             except Exception:
                 self._changed.set()
                 await asyncio.sleep(PATIENCE)

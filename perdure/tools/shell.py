@@ -60,7 +60,8 @@ Set unsandboxed only after a sandbox has got in the way."""
     if (folder / "running").exists():
         try:
             with suppress(TimeoutError):
-                await asyncio.wait_for(_attach(folder, context), FIRST_LOOK if background else None)
+                async with asyncio.timeout(FIRST_LOOK if background else None):
+                    await _attach(folder, context)
         except asyncio.CancelledError:
             if context.stopping.is_set():
                 (folder / "wanted").unlink(missing_ok=True)

@@ -148,7 +148,7 @@ async def test_every_kind_of_unfinished_turn_goes_on(each_database, project, mod
             (project.folder / "go").touch()
 
             for task, turn in [*turns.items(), ("ended", new)]:
-                done = await asyncio.wait_for(client.result(turn.id), 90)
+                done = await client.result(turn.id)
                 assert (done.answer, done.error) == (f"Done {task}.", None)
                 assert unpaired(await messages_of(client, done)) is None
                 kinds = Counter(await kinds_of(client, done))
