@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -9,6 +10,12 @@ from sqlalchemy import create_engine
 from tests.project import OFFLINE, PIP, ROOT, THEIRS, Project
 from tests.scripted_model import ScriptedModel
 from tests.servers import Postgres, Temporal
+
+
+def pytest_collection_finish():
+    """As in a service. A full collection of all that the tests import would stall the workers in this process."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

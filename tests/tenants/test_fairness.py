@@ -3,6 +3,7 @@
 import asyncio
 import csv
 import threading
+from itertools import chain
 
 import pytest
 
@@ -15,8 +16,13 @@ async def test_a_burst_over_two_servers_keeps_to_the_tenants_limit(each_database
     project.values["max_concurrent_per_tenant"] = 3
     release = threading.Event()
     model.respond = lambda request: say("Done.", hold=release)
+
+    async def start_five(server):
+        return [await server.tenant("ada").start("Go.") for _ in range(5)]
+
     async with project.client() as one, project.client() as other:
-        turns = await asyncio.gather(*((one, other)[n % 2].tenant("ada").start("Go.") for n in range(50)))
+        # Ten callers fill both servers' connections. More would only queue for them, until a slow machine refuses some.
+        turns = [*chain(*await asyncio.gather(*map(start_five, [one, other] * 5)))]
         await eventually(lambda: len(model.requests) == 3)
         assert (await one.tenant("ada").status()).running == 3
         release.set()

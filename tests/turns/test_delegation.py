@@ -88,7 +88,7 @@ async def test_a_shutdown_and_a_resume_reach_the_children(client, project, model
 
     await client.resume(turn.id)
     await client.send(child.id, "Wake up.")
-    assert (await settled(client, turn)).answer == "All done."
+    assert (await client.result(turn.id)).answer == "All done."
 
 
 async def test_a_childs_pause_is_mended_through_its_parent(client, model):
