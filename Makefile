@@ -7,15 +7,16 @@ TASK ?= Read the file examples/launch.txt and tell me the launch code.
 override TASK := $(value TASK)
 export TASK
 
-.PHONY: run test lint neighbours bench
+.PHONY: run test test-long lint neighbours bench
 
 run: .venv/.run
 	@$(BIN)/perdure run -- "$$TASK"
 
-test: lint
+test-long: TESTS = -m long
+test test-long: lint
 	@sh tests/prerequisites.sh
 	@$(BIN)/python -m compileall -q perdure activities worker workflows
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -6,7 +6,9 @@ from urllib.parse import urlencode
 import pytest
 from playwright.async_api import expect
 
-in_both_browsers = pytest.mark.parametrize("browser_name", ["chromium", "firefox"])
+in_both_browsers = pytest.mark.parametrize(
+    "browser_name", ["chromium", pytest.param("firefox", marks=pytest.mark.long)]
+)
 
 
 async def send(page, message):

@@ -3,6 +3,8 @@
 import asyncio
 import threading
 
+import pytest
+
 from tests.project import eventually, finish, first, results_of, settled
 from tests.scripted_model import call, say
 
@@ -101,6 +103,7 @@ async def test_in_a_container_a_drain_waits_for_commands(client, project, model,
     assert "finished" in (await first(client, turn, "TOOL_CALL_RESULT")).content
 
 
+@pytest.mark.long
 async def test_a_sync_tool_that_blocks_for_a_minute_runs_once_while_other_turns_go_on(client, project, model, ledger):
     model.script(call("slow_read"), say("Meanwhile."), say("At last."))
     project.worker()

@@ -105,6 +105,7 @@ def test_the_support_example_passes_its_tests_and_runs_from_the_wheel(python, tm
     assert "Sorry." in subprocess.run([python, "support.py"], input="A-17\n", **where).stdout
 
 
+@pytest.mark.long
 def test_a_users_scripts_pass_strict_mypy_against_the_wheel_which_also_finds_their_mistakes(python, tmp_path):
     scripts = {
         path.stem: path.read_text() for path in (*ROOT.glob("examples/*.py"), *ROOT.glob("examples/support/*.py"))

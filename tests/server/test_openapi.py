@@ -21,6 +21,7 @@ def temporal(tmp_path_factory):
         yield server
 
 
+@pytest.mark.long
 async def test_schemathesis_finds_no_server_error(http, model, tmp_path):
     model.respond = lambda request: say("Fine.")
     await finish(http, turn_id="0", conversation_id="0")

@@ -151,7 +151,7 @@ def a_large_window(project):
     project.values["context_tokens"] = 10_000_000
 
 
-@pytest.mark.parametrize(("asked", "answered"), [(200, 200), (3000, 256)])
+@pytest.mark.parametrize(("asked", "answered"), [(200, 200), pytest.param(3000, 256, marks=pytest.mark.long)])
 async def test_hundreds_of_calls_in_one_reply_each_get_a_result(client, project, model, asked, answered):
     (project.folder / "a.txt").write_text("word\n" * 4000)
     model.script(calls(*[("read_file", {"path": "a.txt"})] * asked), say("Done."))
