@@ -65,13 +65,17 @@ def wakes_at(turn: TurnRow) -> datetime | None:
 
 
 def first_answer(tx: Transaction, turn: TurnRow, key: str) -> Resolution | None:
-    row = _answer_row(tx, turn, key)
+    return _given_in(_answer_row(tx, turn, key))
+
+
+def _given_in(row: InboxRow | None) -> Resolution | None:
     return Resolution.model_validate_json(row.payload) if row and row.payload else None
 
 
 def _take(tx: Transaction, turn: TurnRow, key: str) -> Resolution | None:
     """The first answer. One that came early is from now on this turn's, and no longer counts as early."""
-    if (first := first_answer(tx, turn, key)) and (row := _answer_row(tx, turn, key)):
+    row = _answer_row(tx, turn, key)
+    if (first := _given_in(row)) and row:
         row.taken = True
         if row.turn_id != turn.id:
             inbox.post(tx, turn.id, "settle", key, first, send=False).taken = True
