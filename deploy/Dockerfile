@@ -7,10 +7,8 @@ RUN apt-get update \
     && useradd --uid 10001 --create-home perdure \
     && install --directory --owner perdure --mode 700 /data /workspace
 
-# With a cluster and a real model, nothing needs the packages that download the embedded ones.
 RUN --mount=type=bind,target=/source,rw \
-    pip install --no-cache-dir --constraint /source/constraints.txt '/source[postgres]' \
-    && pip uninstall --yes py-rattler huggingface-hub hf-xet
+    pip install --no-cache-dir --constraint /source/constraints.txt '/source[postgres]'
 
 USER 10001
 WORKDIR /workspace

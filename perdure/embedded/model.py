@@ -5,10 +5,9 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from perdure.embedded.programs import announce, cache, find_program, is_filled, once, version_of
+from perdure.embedded.programs import announce, cache, download, find_program, is_filled, once, version_of
 from perdure.embedded.supervisor import Recipe
-from perdure.errors import SettingsError, Unavailable
-from perdure.proxies import proxy_for
+from perdure.errors import NotFound, SettingsError, Unavailable
 from perdure.settings import EMBEDDED, Settings
 from perdure.text import digest, headline
 
@@ -17,7 +16,9 @@ _CANNOT_IMPORT = (0, 34, 1)
 
 # The repositories also hold ONNX copies, several times the size.
 _FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "model.safetensors")
-_INSTEAD = "To use a real provider instead, set PERDURE_MODEL, PERDURE_BASE_URL and PERDURE_API_KEY."
+_PINNED = {"HuggingFaceTB/SmolLM2-1.7B-Instruct": "31b70e2e869a7173562077fd711b654946d38674"}
+"""The commit of the default model that perdure is tested with."""
+INSTEAD = "To use a real provider instead, set PERDURE_MODEL, PERDURE_BASE_URL and PERDURE_API_KEY."
 
 # SmolLM2 was trained to see tools inside <tools> and to call them inside <tool_call>. It knows no role for results,
 # so each is a user message that asks for an answer: left to itself, it would call the tool again.
@@ -69,7 +70,7 @@ def serve(settings: Settings, start: Callable[[str, Recipe], list[int]]) -> str:
                 _import(files, url)
                 _prune(folder)
     except OSError as error:
-        raise Unavailable(f"Cannot keep the embedded model in {folder}: {error}. {_INSTEAD}") from None
+        raise Unavailable(f"Cannot keep the embedded model in {folder}: {error}. {INSTEAD}") from None
     return url
 
 
@@ -93,38 +94,15 @@ def _recipe(program: Path, folder: Path) -> Recipe:
     return Recipe(argv=[str(program), "serve"], env=env, ports=["{port}"])
 
 
-def _pass_over_unusable_proxies() -> None:
-    """Replace the hub's client if a proxy variable is strange to it. It fails even on one that does not apply."""
-    import httpx2
-    import huggingface_hub as hub
-
-    def client() -> httpx2.Client:
-        proxy, roots = proxy_for(hub.constants.ENDPOINT), httpx2.create_ssl_context()
-        return httpx2.Client(follow_redirects=True, timeout=None, trust_env=False, proxy=proxy, verify=roots)
-
-    try:
-        hub.get_session()
-    except (ValueError, ImportError, httpx2.InvalidURL):
-        hub.set_client_factory(client)
-
-
 def _download(repository: str) -> list[Path]:
-    import huggingface_hub as hub
-    from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError, RepositoryNotFoundError
-
-    _pass_over_unusable_proxies()
     try:
-        missing = [name for name in _FILES if not isinstance(hub.try_to_load_from_cache(repository, name), str)]
-        if missing:
-            size = sum(hub.hf_hub_download(repository, name, dry_run=True).file_size or 0 for name in missing)
-            announce(f"Downloading the embedded model, {repository} ({size / 1e9:.1f} GB, once). {_INSTEAD}")
-        return [Path(hub.hf_hub_download(repository, name, local_files_only=not missing)) for name in _FILES]
-    except (HFValidationError, RemoteEntryNotFoundError, RepositoryNotFoundError):
+        return [*map(Path, download("hub", repository, _PINNED.get(repository, "main"), *_FILES).splitlines())]
+    except NotFound:
         problem = f"Hugging Face has no SmolLM2 model named {repository!r}."
         raise SettingsError(f"{problem} Correct or remove PERDURE_EMBEDDED_MODEL.") from None
-    except Exception as error:  # the hub lets its HTTP libraries' errors through
+    except Unavailable as error:
         problem = f"Cannot download {repository}: {headline(str(error), 300)}"
-        raise Unavailable(f"{problem}\nCheck the network and the disk, and run this again. {_INSTEAD}") from None
+        raise Unavailable(f"{problem}\nCheck the network and the disk, and run this again. {INSTEAD}") from None
 
 
 def _import(files: list[Path], url: str) -> None:
@@ -144,7 +122,7 @@ def _import(files: list[Path], url: str) -> None:
         cause = error.response.text if isinstance(error, httpx.HTTPStatusError) else repr(error)
         raise Unavailable(
             f"Ollama could not import the embedded model: {headline(cause, 300)}\n"
-            f"It needs about 10 GB free in {cache()} for a moment. Run this again. {_INSTEAD}"
+            f"It needs about 10 GB free in {cache()} for a moment. Run this again. {INSTEAD}"
         ) from None
 
 

@@ -1,6 +1,6 @@
 """Finding a program at a tested version: in a setting, in the user's cache, on PATH, or else from conda-forge."""
 
-import asyncio
+import importlib.util
 import os
 import re
 import shutil
@@ -9,14 +9,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import platformdirs
 
-from perdure.errors import SettingsError, Unavailable
-from perdure.text import headline
-from perdure.threads import start_thread
+from perdure.errors import NotFound, SettingsError, Unavailable
+from perdure.text import digest, headline
 
+NOT_FOUND = 2
+"""The exit code of the downloader when there is no such thing."""
 _FILLED = ".complete"
 
 
@@ -54,10 +55,8 @@ def find_program(package: str, program: str, setting: Path | None = None) -> Pat
         with once(prefix) as needed:
             if needed:
                 shutil.rmtree(prefix, ignore_errors=True)
-                wanted = f"{package} {tested.constraint}" if tested else package
-                # In a thread, since the caller's may be running an event loop.
-                start_thread(lambda: asyncio.run(_install(wanted, prefix))).result()
-    except Exception as error:  # py-rattler's errors share no base class
+                download("conda", f"{package} {tested.constraint}" if tested else package, str(prefix))
+    except (OSError, NotFound, Unavailable) as error:
         which = f"a {program} whose --version shows {tested.series}" if tested else program
         raise Unavailable(
             f"Cannot install {program} from conda-forge into {prefix}: {headline(str(error), 300)}\n"
@@ -118,12 +117,38 @@ def announce(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
-async def _install(package: str, prefix: Path) -> None:
-    import rattler
+def download(source: Literal["conda", "hub"], *arguments: str) -> str:
+    """Run `downloader.py`, and give its result. It is a process, since the user's program may have other versions."""
+    path = os.pathsep.join(filter(None, [str(_libraries_for(source)), os.environ.get("PYTHONPATH")]))
+    command, pipe = [sys.executable, "-P", "-m", "perdure.embedded.downloader", source, *arguments], subprocess.PIPE
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path}, stdin=pipe, stdout=pipe) as process:
+        assert process.stdout
+        said = os.fsdecode(process.stdout.read()).strip()
+        code = process.wait()
+    if code:
+        raise (NotFound if code == NOT_FOUND else Unavailable)(said or f"the download ended with code {code}")
+    return said
 
-    records = await rattler.solve(["conda-forge"], [package], virtual_packages=rattler.VirtualPackage.detect())
-    size = sum(record.size or 0 for record in records)
-    announce(f"Downloading {prefix.name} from conda-forge ({size / 1e6:.0f} MB, once).")
-    await rattler.install(records, prefix, show_progress=sys.stderr.isatty())
-    # The Rust thread that gave us the result is still inside Python for a moment. An exit now would abort the process.
-    await asyncio.sleep(0.5)
+
+def _libraries_for(source: str) -> Path:
+    """Install the downloader's libraries into the cache, at their pinned hashes. pip's or uv's own settings hold."""
+    requirements = Path(__file__).with_name("requirements") / f"{source}.txt"
+    folder = cache() / "libraries" / f"{source}-{digest(requirements.read_text())[:8]}"
+    with once(folder) as needed:
+        if not needed:
+            return folder
+        if importlib.util.find_spec("pip"):
+            command = [sys.executable, "-P", "-m", "pip", "install", "--no-user", "--disable-pip-version-check"]
+        elif uv := shutil.which("uv"):
+            command = [uv, "pip", "install", "--python", sys.executable]
+        else:
+            raise Unavailable(f"The first download needs pip or uv. Run: {sys.executable} -m ensurepip")
+        announce(f"Installing what downloads {'programs' if source == 'conda' else 'the model'} (once).")
+        shutil.rmtree(folder, ignore_errors=True)
+        command += ["--quiet", "--no-deps", "--only-binary=:all:", "--require-hashes"]
+        command += ["--requirement", str(requirements), "--target", str(folder)]
+        environment = os.environ | {"PIP_REQUIRE_VIRTUALENV": "0"}
+        done = subprocess.run(command, cwd=folder.parent, env=environment, input=b"", capture_output=True)
+        if done.returncode:
+            raise Unavailable(re.sub("(?m)^WARNING.*", "", done.stderr.decode(errors="replace")))
+    return folder

@@ -28,6 +28,8 @@ def test_every_package_that_the_source_imports_is_declared():
                 name.partition(".")[0] for name in ([node.module] if isinstance(node, ast.ImportFrom) else names)
             }
     declared = set(map(plain, [*project["dependencies"], *project["optional-dependencies"]["postgres"]]))
+    pinned = "".join(path.read_text() for path in ROOT.glob("perdure/embedded/requirements/*.txt"))
+    declared |= set(re.findall(r"(?m)^([\w-]+)==", pinned))
     owners = packages_distributions()
     outside = imported - sys.stdlib_module_names - {"perdure", "pytest"}  # pytest itself loads the plugin
 

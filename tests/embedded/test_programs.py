@@ -4,12 +4,14 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from perdure.embedded import Parts, find_program, model, programs, temporal, temporal_argv
-from perdure.errors import SettingsError
+from perdure.errors import SettingsError, Unavailable
 from perdure.settings import Settings
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="XDG_CACHE_HOME moves the cache")
@@ -30,13 +32,13 @@ def installs(tmp_path, monkeypatch):
     """What conda-forge is asked for, on a machine with an empty cache and only `tmp_path` on PATH."""
     asked = []
 
-    async def install(package, prefix):
+    def download(source, package, prefix):
         asked.append(package)
-        prefix.mkdir()
+        Path(prefix).mkdir()
 
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(programs, "_install", install)
+    monkeypatch.setattr(programs, "download", download)
     return asked
 
 
@@ -105,6 +107,27 @@ async def test_the_real_server_is_recorded_and_takes_the_pragma_that_flushes_a_m
 
     assert json.loads((tmp_path / "embedded/temporal.json").read_text()) == {"server": "1.31"}
     assert "--sqlite-pragma=fullfsync=ON" in temporal_argv(tmp_path, tmp_path, 1)
+
+
+def test_a_library_with_another_hash_is_not_installed(tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "py_rattler-0.30.0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("rattler.py", "")
+    for name, value in {"XDG_CACHE_HOME": tmp_path, "PATH": tmp_path, "PIP_FIND_LINKS": tmp_path}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+
+    with pytest.raises(Unavailable, match="DO NOT MATCH THE HASHES"):
+        find_program("temporalio-cli", "temporal")
+    assert not list(tmp_path.glob("perdure/libraries/*/*"))
+
+
+def test_with_neither_pip_nor_uv_the_first_download_says_what_to_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "pip", None)
+
+    with pytest.raises(Unavailable, match="-m ensurepip"):
+        find_program("temporalio-cli", "temporal")
 
 
 @pytest.mark.long
