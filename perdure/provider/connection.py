@@ -1,16 +1,18 @@
 """HTTP to one endpoint, whatever its API, within bounds of size and time. Nothing here retries: Temporal does."""
 
 import asyncio
+import functools
 import json
 import posixpath
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from base64 import b64encode
+from codecs import BOM_UTF8
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import httpx
-from httpx_aiohttp import HttpxAiohttpClient
-from httpx_sse import EventSource
+from httpx_aiohttp import AiohttpTransport
 
 from perdure.errors import SettingsError
 from perdure.provider.failures import ProviderError, from_response
@@ -19,6 +21,8 @@ from perdure.provider.types import Delta
 from perdure.proxies import proxy_for
 
 MAX_REPLY = 16 * 2**20
+_HEADERS = {"content-type": "application/json", "accept": "*/*", "accept-encoding": "identity", "user-agent": "perdure"}
+_JSON = json.JSONDecoder()
 _WAIT_FOR_USAGE = 5.0
 _WAIT_FOR_EOF = 0.25
 # The reader takes JSON as it comes, and raises one of these at what has no known shape at all.
@@ -40,7 +44,9 @@ class Connection:
         """`headers` are the user's, and replace any of the same name that a request has."""
         self._url, self._timeouts = url, timeouts
         self._headers = {name.lower(): value for name, value in headers.items()}
-        self._client = _client(url)
+        if url.userinfo:
+            self._headers["authorization"] = f"Basic {b64encode(f'{url.username}:{url.password}'.encode()).decode()}"
+        self._transport = _transport(url)
 
     async def stream(
         self, route: str, body: bytes, headers: dict[str, str], reader: Reader, on_delta: Callable[[Delta], None]
@@ -65,39 +71,35 @@ class Connection:
         """Return the JSON that a route answers with, or raise `ProviderError`."""
         try:
             async with asyncio.timeout(seconds), self._request("POST" if body else "GET", route, body, headers) as got:
-                data = await got.aread()
+                data = await _read(got)
         except (httpx.RequestError, ssl.SSLError, TimeoutError) as error:
             raise self._failed(error) from None
         with readable():
             return json.loads(data)
 
     async def aclose(self) -> None:
-        await self._client.aclose()
+        await self._transport.aclose()
 
     @asynccontextmanager
     async def _request(
         self, method: str, route: str, body: bytes | None, headers: dict[str, str]
     ) -> AsyncIterator[httpx.Response]:
-        url = self._url.copy_with(userinfo=b"", path=posixpath.normpath(posixpath.join(self._url.path, route)))
-        request = self._client.build_request(method, url, content=body, headers=headers | self._headers)
+        url, headers = _address(self._url, route), _HEADERS | headers | self._headers
+        request = httpx.Request(method, url, content=body, headers=headers, extensions={"timeout": {"connect": 20}})
         try:
-            response = await self._client.send(request, stream=True)
+            response = await self._transport.handle_async_request(request)
         except httpx.RequestError:
             raise
         except Exception as error:  # the transport does not translate what aiohttp raises at a head it cannot parse
             raise httpx.RemoteProtocolError("its answer has a malformed or oversized HTTP header") from error
         try:
-            response.stream = _Bounded(response.stream)
-            response.encoding = "utf-8-sig"
             if not response.is_success:
-                await response.aread()
+                text = (await _read(response)).decode("utf-8-sig", "replace")
                 with readable():
-                    raise from_response(response.status_code, response.headers, response.text)
+                    raise from_response(response.status_code, response.headers, text)
             yield response
         finally:
             await response.aclose()
-            # The stream points back at the response, which would keep the request's body until a garbage collection.
-            response.stream = httpx.ByteStream(b"")
 
     def _failed(self, error: Exception) -> ProviderError:
         return ProviderError("transient", f"The connection to {self._url.netloc.decode()} failed: {_cause(error)}")
@@ -114,7 +116,7 @@ async def _receive(
     if "text/event-stream" in response.headers.get("content-type", ""):
         await _follow(response, reader, timer, timeouts, on_delta)
         return
-    data = await response.aread()
+    data = await _read(response)
     with readable():
         deltas = reader.feed_whole(json.loads(data))
     for delta in deltas:
@@ -131,57 +133,91 @@ async def _follow(
     """Feed a stream to `reader`. Only real deltas put `timer` back, since keep-alives can go on for ever."""
     reader.has_begun = True
     now = asyncio.get_running_loop().time
-    assert isinstance(response.stream, _Bounded)
-    async with aclosing(EventSource(response).aiter_sse()) as events:
-        async for event in events:
-            data = event.data.strip()
-            if data == "[DONE]":
-                reader.done()
-                # Reading on to the end of the body lets the connection be used again.
-                if reader.finish:
-                    timer.reschedule(now() + _WAIT_FOR_EOF)
-                    continue
-                return
-            if not data or event.event == "ping":
-                continue
-            before = reader.size, reader.finish, reader.may_be_silent
-            try:
-                chunk = json.loads(data)
-                deltas = reader.feed({"error": chunk} if event.event == "error" and "error" not in chunk else chunk)
-            except _SHAPELESS:
-                if reader.finish and not data.endswith("}"):
-                    return  # the stream broke off inside the usage
-                raise _garbled() from None
-            if reader.size > MAX_REPLY:
-                raise _too_large()
-            for delta in deltas:
-                on_delta(delta)
-            if (reader.size, reader.finish, reader.may_be_silent) != before:
-                stall = timeouts.for_(reader)
-                response.stream.unread = 0
-                deadline = now() + (min(stall, _WAIT_FOR_USAGE) if reader.finish else stall)
-                if abs(deadline - (timer.when() or 0)) > stall / 100:  # a new timer for each token is dear
-                    timer.reschedule(deadline)
+    events, deadline = _Events(), 0.0
+    async with aclosing(_pieces(response)) as pieces:
+        is_open = True
+        while is_open:
+            piece = await anext(pieces, None)
+            is_open = piece is not None
+            for name, data in events.feed(b"\n\n" if piece is None else piece):  # some do not close their last event
+                if data == "[DONE]":
+                    reader.done()
+                    if not reader.finish:
+                        return
+                    timer.reschedule(now() + _WAIT_FOR_EOF)  # reading on to the end lets the connection be used again
+                elif _take(name, data, reader, on_delta):
+                    stall, events.unread = timeouts.for_(reader), 0
+                    due = now() + (min(stall, _WAIT_FOR_USAGE) if reader.finish else stall)
+                    if abs(due - deadline) > stall / 100:  # a new timer for each token is dear
+                        timer.reschedule(deadline := due)
 
 
-class _Bounded(httpx.AsyncByteStream):
-    """Refuses a body, or a line of a stream, that has no end."""
+def _take(name: str, data: str, reader: Reader, on_delta: Callable[[Delta], None]) -> bool:
+    """Feed one event to `reader`, and say whether it has moved the reply on."""
+    before = reader.size, reader.finish, reader.may_be_silent
+    try:
+        chunk = _JSON.decode(data)
+        deltas = reader.feed({"error": chunk} if name == "error" and "error" not in chunk else chunk)
+    except _SHAPELESS:
+        if reader.finish and not data.endswith("}"):
+            return False  # the stream broke off inside the usage
+        raise _garbled() from None
+    if reader.size > MAX_REPLY:
+        raise _too_large()
+    for delta in deltas:
+        on_delta(delta)
+    return (reader.size, reader.finish, reader.may_be_silent) != before
 
-    def __init__(self, stream: object) -> None:
-        assert isinstance(stream, httpx.AsyncByteStream)
-        self._stream = stream
+
+class _Events:
+    """Splits a stream into server-sent events. httpx-sse would add a third to what a token costs."""
+
+    def __init__(self) -> None:
         self.unread = 0
+        """The bytes since the reply last moved on. They are bounded, since a line may have no end."""
+        self._partial: list[bytes] = []
+        self._after_return = False
+        self._name, self._data = b"", list[bytes]()
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        async for data in self._stream:
-            self.unread += len(data)
-            if self.unread > MAX_REPLY:
+    def feed(self, piece: bytes) -> Iterator[tuple[str, str]]:
+        """Yield the name and the data of each event that `piece` completes, less those that only keep it alive."""
+        self.unread += len(piece)
+        if self.unread > MAX_REPLY:
+            raise _too_large()
+        lines = (piece.removeprefix(b"\n") if self._after_return else piece).splitlines()
+        self._after_return = piece.endswith(b"\r")
+        rest = [lines.pop()] if lines and not piece.endswith((b"\n", b"\r")) else []
+        if self._partial and lines:
+            lines[0], self._partial = b"".join([*self._partial, lines[0]]), []
+        self._partial += rest
+        for line in lines:
+            field, _, value = line.removeprefix(BOM_UTF8).partition(b":")
+            if field == b"data":
+                self._data.append(value.removeprefix(b" "))
+            elif field == b"event":
+                self._name = value.strip()
+            elif not line:
+                name, data = self._name, b"\n".join(self._data).strip()
+                self._name, self._data = b"", []
+                if data and name != b"ping":
+                    yield name.decode(errors="replace"), data.decode(errors="replace")
+
+
+def _pieces(response: httpx.Response) -> AsyncGenerator[bytes]:
+    """Give the body as it comes. It is asked for uncompressed, and then needs none of httpx's decoding."""
+    is_plain = response.headers.get("content-encoding", "identity") == "identity"
+    pieces = aiter(cast(httpx.AsyncByteStream, response.stream)) if is_plain else response.aiter_bytes()
+    return cast(AsyncGenerator[bytes], pieces)
+
+
+async def _read(response: httpx.Response) -> bytes:
+    body = bytearray()
+    async with aclosing(_pieces(response)) as pieces:
+        async for piece in pieces:
+            body += piece
+            if len(body) > MAX_REPLY:
                 raise _too_large()
-            yield data
-        yield b"\n\n"  # some servers do not close their last event
-
-    async def aclose(self) -> None:
-        await self._stream.aclose()
+    return bytes(body)
 
 
 def _too_large() -> ProviderError:
@@ -202,17 +238,23 @@ def readable() -> Iterator[None]:
         raise _garbled() from None
 
 
-def _client(url: httpx.URL) -> httpx.AsyncClient:
-    """Make a client on aiohttp's transport. httpx's own scans its pool for each request, and parses in Python."""
-    return HttpxAiohttpClient(
-        headers={"content-type": "application/json", "accept-encoding": "identity"},
-        # aiohttp refuses a URL with a password beside the header that httpx makes of it, so requests leave it out.
-        auth=(url.username, url.password) if url.userinfo else None,
+@functools.lru_cache(256)
+def _address(base: httpx.URL, route: str) -> httpx.URL:
+    """aiohttp refuses a URL with a password beside the header that is made of it, so this leaves it out."""
+    return base.copy_with(userinfo=b"", path=posixpath.normpath(posixpath.join(base.path, route)))
+
+
+def _transport(url: httpx.URL) -> httpx.AsyncBaseTransport:
+    """Make httpx's transport on aiohttp. Its own scans its pool for each request, and parses in Python.
+
+    There is no client above it, since cookies, redirects and retries are all unwanted.
+    """
+    proxy = proxy_for(str(url))
+    return AiohttpTransport(
         # Loading the roots of trust is slow, so plain HTTP gets an empty set.
         verify=_roots_of_trust() if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-        timeout=httpx.Timeout(None, connect=20),
         limits=httpx.Limits(keepalive_expiry=30),
-        proxy=proxy_for(str(url)),
+        proxy=httpx.Proxy(proxy) if proxy else None,
         trust_env=False,
     )
 

@@ -19,6 +19,8 @@ MAX_CACHED_BYTES = 64 * 2**20
 _NOT_IN_A_NAME = re.compile("[^A-Za-z0-9_-]")
 _STRICT_IDS = "[A-Za-z0-9_-]{1,64}"
 
+_COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+
 Json = dict[str, Any]
 
 
@@ -123,7 +125,7 @@ def in_order(message: Message) -> Iterator[tuple[Block, str | ToolCall | None]]:
 
 
 def to_json(value: object) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+    return _COMPACT.encode(value).encode(errors="replace")
 
 
 def in_fixed_order(value: object) -> Any:

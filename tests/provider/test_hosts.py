@@ -90,21 +90,24 @@ def documented():
 @pytest.fixture
 def model(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    make_client = connection._client
+    make_transport = connection._transport
     with ScriptedModel() as model:
         loopback = httpx.URL(model.url)
 
-        async def turn_to_loopback(request):
-            request.headers["x-meant-for"] = str(request.url)
-            route = re.search("(chat/completions|responses|messages|)$", request.url.path)[1]
-            request.url = loopback.copy_with(path=f"/v1/{route}" if route else request.url.path)
+        def to_loopback(url):
+            transport = make_transport(loopback)
+            send = transport.handle_async_request
 
-        def client(url):
-            made = make_client(loopback)
-            made.event_hooks = {"request": [turn_to_loopback]}
-            return made
+            async def redirected(request):
+                request.headers["x-meant-for"] = str(request.url)
+                route = re.search("(chat/completions|responses|messages|)$", request.url.path)[1]
+                request.url = loopback.copy_with(path=f"/v1/{route}" if route else request.url.path)
+                return await send(request)
 
-        monkeypatch.setattr(connection, "_client", client)
+            transport.handle_async_request = redirected
+            return transport
+
+        monkeypatch.setattr(connection, "_transport", to_loopback)
         yield model
 
 

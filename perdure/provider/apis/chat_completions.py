@@ -118,6 +118,8 @@ class Reader(reader.Reader):
         delta = choice.get("delta") or {}
         for call in delta.get("tool_calls") or ():
             self._add_call(call)
+        if len(delta) == 1 and type(text := delta.get("content")) is str:  # as nearly all are
+            return self._add("text", text)
         self._add_refusal(delta.get("refusal"))
         return [*self._add_reasoning(delta), *self._add_content(delta.get("content"))]
 
