@@ -3,7 +3,7 @@
 import os
 import re
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote, urlsplit
@@ -41,7 +41,7 @@ from perdure.settings.parsing import (
     split_names,
     webhook_key,
 )
-from perdure.settings.secrets import is_distinctive, is_secret_variable
+from perdure.settings.secrets import is_secret_variable, to_redact
 from perdure.settings.sources import default_home
 from perdure.types.agents import AgentName, AgentSpec, HookPoint, HookSpec
 from perdure.types.schemas import checked
@@ -472,18 +472,13 @@ class Settings(ModelSettings):
     @property
     def secrets(self) -> list[str]:
         """Values to keep out of histories, logs and events."""
-        variables = [*os.environ.items(), *(self._environment or {}).items()]
-        return sorted({*self.credentials, *self._dotenv_secrets, *self._to_redact(variables)}, key=len, reverse=True)
+        named, own = tuple(self.secret_variables), tuple(os.environ._data.items())  # type: ignore[attr-defined]
+        found = (*to_redact(own, named), *to_redact(tuple((self._environment or {}).items()), named))
+        return sorted({*self.credentials, *self._dotenv_secrets, *found}, key=len, reverse=True)
 
     def is_secret_variable(self, name: str, value: str) -> bool:
         """Tell whether a variable is a secret, by the usual rule or by the setting `secrets`."""
         return name in self.secret_variables or is_secret_variable(name, value)
-
-    def _to_redact(self, variables: Iterable[tuple[str, str]]) -> list[str]:
-        found = ((name, value.strip()) for name, value in variables if self.is_secret_variable(name, value))
-        return [
-            value for name, value in found if is_distinctive(value) or (name in self.secret_variables and value[3:])
-        ]
 
     @property
     def credentials(self) -> list[str]:

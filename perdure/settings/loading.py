@@ -16,6 +16,7 @@ from perdure.errors import SettingsError, explain
 from perdure.settings import sources
 from perdure.settings.fields import EMBEDDED, ModelSettings, Settings
 from perdure.settings.parsing import Entry, among, secret_file_variables, toml_entries, vendor_defaults
+from perdure.settings.secrets import to_redact
 
 _S = TypeVar("_S", bound=Settings)
 
@@ -49,7 +50,7 @@ def load(kind: type[_S], flags: Mapping[str, Any], *, is_terminal: bool) -> _S:
         raise SettingsError(f"{latest[name].origin if name in latest else 'Missing'}: {explain(error)}") from None
     settings._folder, settings._is_terminal = root, is_terminal
     filed = [variable for folder in {root, Path.cwd()} for variable in secret_file_variables(folder)]
-    settings._dotenv_secrets = settings._to_redact(filed)
+    settings._dotenv_secrets = list(to_redact(tuple(filed), tuple(settings.secret_variables)))
     for name, trigger in settings.triggers.items():
         if secret := variables.get(trigger.unset_variable or ""):  # only `serve` needs it
             if len(secret.value) < 8:

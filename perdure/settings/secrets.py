@@ -1,7 +1,9 @@
 """Which variables and files are secrets. Redaction, the file tools, the sandbox, snapshots and origins go by this."""
 
 import functools
+import os
 import re
+from typing import AnyStr
 
 _SECRET_NAME = re.compile(
     r"(^|_)(key|pass|pat|auth|authorization|cookie|credentials?|dsn|jwt|webhook|secrets?|token|passwords?)(_|$)"
@@ -25,6 +27,17 @@ def is_secret_variable(name: str, value: str) -> bool:
     words = name.lower().replace("-", "_")
     by_name = _SECRET_NAME.search(words) and not (_ABOUT_A_SECRET.search(words) or _GIT_SETTING.fullmatch(words))
     return bool(by_name or _SECRET_VALUE.search(value) or _URL_WITH_PASSWORD.search(value))
+
+
+@functools.lru_cache(maxsize=64)
+def to_redact(variables: tuple[tuple[AnyStr, AnyStr], ...], named: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the values to redact among these variables, of which the user has `named` some as secrets.
+
+    Each tool call asks. The environment may come as its raw bytes, since decoding it costs more than the call.
+    """
+    decoded = [(os.fsdecode(name), os.fsdecode(value)) for name, value in variables]
+    found = [(name, value.strip()) for name, value in decoded if name in named or is_secret_variable(name, value)]
+    return tuple(value for name, value in found if is_distinctive(value) or (name in named and value[3:]))
 
 
 def is_distinctive(secret: str) -> bool:
