@@ -210,9 +210,9 @@ class Attempt:
         stream, frames = Stream(self.asking.turn_id, self.asking.attempt), Frames(self.message_id)
 
         def on_delta(delta: Delta) -> None:
-            writer.put(stream, frames.text(delta.text) if delta.kind == "text" else frames.reasoning(delta.text))
+            writer.put_token(stream, delta.text, frames.text if delta.kind == "text" else frames.reasoning)
 
-        reply = await self.ask(request, on_delta, lambda event: writer.put(stream, [event]))
+        reply = await self.ask(request, on_delta, partial(writer.put, stream))
         events = await writer.take(stream)
         if reply.message.reasoning_content and not frames.thoughts:
             events += frames.reasoning(reply.message.reasoning_content)
@@ -264,7 +264,8 @@ class Attempt:
         """Work out what the reply's calls and answer are. A validator that meets the network gets a few attempts."""
         reviewer, text = review.Reviewer(self.services, self.plan, self.asking.turn_id), reply.message.content
         for delay in VALIDATOR_DELAYS:
-            await asyncio.sleep(delay)
+            if delay:
+                await asyncio.sleep(delay)
             try:
                 found = await reviewer.review_all(reply, self.message_id, tools, output)
                 calls = [review.guarded(call, self.plan, self.asking.doubts) for call in found]

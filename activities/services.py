@@ -85,7 +85,7 @@ async def attempting(services: Services) -> AsyncIterator[str]:
     info = activity.info()
     turn_id = info.workflow_id or ""
     logs.bind(turn_id=turn_id)
-    beating = None if info.is_local else asyncio.create_task(_beat())
+    heartbeat = None if info.is_local else _Heartbeat()
     try:
         yield turn_id
     except (Unavailable, Superseded) as error:
@@ -110,22 +110,30 @@ async def attempting(services: Services) -> AsyncIterator[str]:
             raise again("The worker is draining." if why.worker_shutdown else "The worker lost Temporal.", 0) from None
         raise
     finally:
-        if beating:
-            beating.cancel()
+        if heartbeat:
+            heartbeat.timer.cancel()
 
 
 async def until_sealed(services: Services, turn_id: str, work: Coroutine[object, object, _T]) -> _T:
     """Return the result of `work`. If the turn ends first, cancel it and raise `Sealed`."""
-    working, sealed = asyncio.create_task(work), asyncio.create_task(services.store.follower.sealed(turn_id))
-    try:
-        await asyncio.wait([working, sealed], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        working.cancel()
-        sealed.cancel()
-    if not working.done():
-        await asyncio.gather(working, return_exceptions=True)
-        raise Sealed("The turn has ended.")
-    return working.result()
+    limit, is_over = asyncio.timeout(None), False
+
+    def cut_short(_: object) -> None:
+        if not is_over:
+            limit.reschedule(0)
+
+    with services.store.follower.sealing(turn_id) as sealed:
+        sealed.add_done_callback(cut_short)
+        try:
+            async with limit:
+                return await work
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise Sealed("The turn has ended.") from None
+        finally:
+            is_over = True
+            sealed.remove_done_callback(cut_short)
 
 
 def tool_context(services: Services, plan: Plan, turn_id: str, key: str, **more: Any) -> ToolContext[Any]:
@@ -178,7 +186,15 @@ def _failure(message: str, type: str, *details: object, retry_in: timedelta | No
     return cast(ApplicationError, FailureConverter.default.from_failure(failure, payloads))
 
 
-async def _beat() -> None:
-    while True:
-        await asyncio.sleep(HEARTBEAT_EVERY.total_seconds())
+class _Heartbeat:
+    """Beats on a timer, since most attempts are over before the first beat and a task would cost more."""
+
+    def __init__(self) -> None:
+        self._set_timer()
+
+    def _set_timer(self) -> None:
+        self.timer = asyncio.get_running_loop().call_later(HEARTBEAT_EVERY.total_seconds(), self._beat)
+
+    def _beat(self) -> None:
+        self._set_timer()
         activity.heartbeat()

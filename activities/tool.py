@@ -7,7 +7,9 @@ import secrets
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pydantic import JsonValue
 from temporalio import activity
@@ -20,6 +22,7 @@ from perdure.activities.preparing import not_ready, prepare_copy
 from perdure.activities.review import Reviewer, fits
 from perdure.activities.services import Services, again, attempting, give_up, tool_context
 from perdure.errors import NotFound
+from perdure.settings import Settings
 from perdure.snapshots import TurnFiles, root_of
 from perdure.snapshots.objects import NoSnapshot, write_atomically
 from perdure.snapshots.recording import Recording
@@ -49,12 +52,16 @@ CHATTY = 500_000
 class ToolOutput:
     """Turns a running tool's output into `tool_progress` events of a bounded size and rate."""
 
-    def __init__(self, writer: Writer, turn_id: str, key: str, secrets: list[str], *, is_muted: bool = False) -> None:
+    def __init__(self, writer: Writer, turn_id: str, key: str, settings: Settings, *, is_muted: bool = False) -> None:
         self._loop = asyncio.get_running_loop()
         self._writer, self._stream = writer, Stream(turn_id)
-        self._key, self._secrets = key, secrets
+        self._key, self._settings = key, settings
         self._text, self._sent, self._closed = "", 0, is_muted
         self._timer: asyncio.TimerHandle | None = None
+
+    @cached_property
+    def _secrets(self) -> list[str]:
+        return self._settings.secrets
 
     def __call__(self, text: str) -> None:
         """Add text, from any thread, even one that has outlived its worker's loop."""
@@ -81,7 +88,7 @@ class ToolOutput:
         text, self._text, self._timer = cut(self._text[:ready], EVENT_CHARS), self._text[ready:], None
         if text:
             self._sent += len(text)
-            self._writer.put(self._stream, [ToolProgress(toolCallId=self._key, text=text).event()])
+            self._writer.put(self._stream, ToolProgress(toolCallId=self._key, text=text).event())
 
 
 class ToolCalls:
@@ -182,7 +189,7 @@ class ToolCalls:
             is_ours = plan.hooks and isinstance(claim.known, CallResult) and claim.known.outcome != "ok"
             return claim.known.model_copy(update={"hooked": True}) if is_ours else claim.known
         is_hooked = bool(hooks.after(call.tool, claim.arguments))
-        progress = ToolOutput(services.store.writer, turn_id, call.key, services.settings.secrets, is_muted=is_hooked)
+        progress = ToolOutput(services.store.writer, turn_id, call.key, services.settings, is_muted=is_hooked)
         try:
             if is_held:
                 result: ToolResult = pickle.loads(held.read_bytes())
@@ -272,13 +279,14 @@ class ToolCalls:
         )
         started = time.monotonic()
         running = asyncio.create_task(tool.run(claim.arguments, context))
-        sealed = asyncio.create_task(self.services.store.follower.sealed(turn_id))
         leaving = asyncio.create_task(self._time_to_leave(tool))
-        done, pending = await asyncio.wait([running, sealed, leaving], return_when=asyncio.FIRST_COMPLETED)
+        with self.services.store.follower.sealing(turn_id) as sealed:
+            endings: list[asyncio.Future[Any]] = [running, sealed, leaving]
+            done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         if sealed in done:
             context.stopping.set()
-        for task in pending:
-            task.cancel()
+        running.cancel()
+        leaving.cancel()
         if running in done:
             metrics.tool_seconds.labels(tool.name, running.result().outcome).observe(time.monotonic() - started)
             return running.result()

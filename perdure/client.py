@@ -220,7 +220,7 @@ class Client:
         """Return the turn once it has ended, however long it waits for a person on the way."""
         with self._whole_store.follower.sealing(id := await self._turn_id(turn_id), look=False) as sealed:
             if not await self._users_store.read(store.turns.has_ended, id):
-                await sealed.wait()
+                await asyncio.shield(sealed)
         return await self._turn(id)
 
     async def events(self, turn_id: str, *, after: int = 0) -> AsyncGenerator[Event]:

@@ -61,7 +61,8 @@ def recover(turn: TurnFiles) -> None:
 
 
 def _saved(turn: TurnFiles) -> list[Path]:
-    return list((turn.repository / "journals").glob("*.json"))
+    folder = turn.repository / "journals"
+    return list(folder.glob("*.json")) if folder.exists() else []
 
 
 def _settle(turn: TurnFiles, objects: Objects, saved: Path) -> None:

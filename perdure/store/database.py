@@ -6,11 +6,13 @@ import re
 import shutil
 import socket
 import sqlite3
+import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext, suppress
+from functools import cache, partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from filelock import FileLock
@@ -62,118 +64,170 @@ class Database:
         self._secrets = settings.secrets
         self.is_damaged = False
         """Set once a query has met damage. The next may well miss it."""
-        self._mid_write = nullcontext() if self.is_postgres else suspension.lock()
         make = _postgres if self.is_postgres else _sqlite
         self.reader, self.writer = make(self.url, writes=False), make(self.url, writes=True)
-        self._reading = ThreadPoolExecutor(THREADS, "perdure-read")
-        self._writing = ThreadPoolExecutor(THREADS if self.is_postgres else 1, "perdure-write")
-        self._free_threads = {writes: asyncio.Semaphore(THREADS) for writes in (False, True)}
-        self._moved_at = dict.fromkeys((False, True), 0.0)
+        self._reading = _Threads(self.reader, THREADS)
+        self._writing = _Threads(self.writer, THREADS if self.is_postgres else 1)
+        self._driver_errors: tuple[type[Exception], ...] = (exc.DBAPIError, self.writer.dialect.loaded_dbapi.Error)
+        self._mid_write = nullcontext() if self.is_postgres else suspension.lock()
 
     async def transact(self, work: Callable[[Connection], _T], *, writes: bool) -> _T:
         """Run `work` in a transaction, in a thread."""
-        engine, in_use = self.writer if writes else self.reader, list[Connection]()
+        threads, in_use = self._writing if writes else self._reading, list[Connection]()
 
-        def attempt(is_last: bool = False) -> _T:
-            with engine.connect() as connection, connection.begin():
+        def attempt(connection: Connection, is_last: bool = False) -> _T:
+            with connection.begin() as transaction:
                 in_use[:] = [connection]
                 try:
                     return work(connection)
                 except exc.DBAPIError as error:
-                    # Nothing is committed yet. A pooled connection may have outlived its server. And a stop locks
-                    # a parent and then its child, where a child's news goes the other way.
+                    # Nothing is committed yet. A connection may have outlived its server. And a stop locks a
+                    # parent and then its child, where a child's news goes the other way.
                     may_pass = error.connection_invalidated or getattr(error.orig, "sqlstate", None) == _DEADLOCK
                     if is_last or not may_pass or not in_use:
                         raise
-                    connection.rollback()
-            return attempt(is_last=True)
+                    transaction.rollback()
+            return attempt(connection, is_last=True)
 
         if not self.is_postgres:
-            return await self.run(attempt, writes=writes)
+            return await self._run(threads, attempt)
         queued_at = time.monotonic()
         try:
-            async with self._free_threads[writes], asyncio.timeout(DEADLINE):
-                self._check_moving(queued_at, writes)
-                return await self.run(attempt, writes=writes)
+            async with threads.free, asyncio.timeout(DEADLINE):
+                self._check_moving(threads, queued_at)
+                return await self._run(threads, attempt)
         except TimeoutError:
             if in_use:
                 _hang_up(in_use.pop())
             raise self._away(f"it has not answered for {DEADLINE} seconds") from None
 
-    async def run(self, work: Callable[[], _T], *, writes: bool) -> _T:
-        queued_at = time.monotonic()
-
-        def guarded() -> _T:
-            self._check_moving(queued_at, writes)
-            with self._translating(), self._mid_write if writes else nullcontext():
-                try:
-                    result = work()
-                except PerdureError:  # a refusal, too, shows that the store answers
-                    self._moved_at[writes] = time.monotonic()
-                    raise
-            self._moved_at[writes] = time.monotonic()
-            return result
-
-        return await asyncio.get_running_loop().run_in_executor(self._writing if writes else self._reading, guarded)
-
     def migrate(self) -> None:
         """Make the tables, or bring them up to date. A store of a later format is refused before any write."""
-        with self._translating():
+        try:
             if migrations.is_current(self.reader):
                 return
             # SQLite fails a change of journal mode at once, with no wait, if another process has the file open.
             with nullcontext() if self.is_postgres else FileLock(f"{self.url.database}.lock"):
                 if not self.is_postgres:
-                    self._outside_transaction("PRAGMA journal_mode = WAL")
+                    with self.writer.connect() as connection:
+                        _pragma("journal_mode = WAL", connection)
                 migrations.upgrade(self.reader, self.writer)
+        except self._driver_errors as error:
+            raise self._translated(error) from None
 
     async def scrub(self) -> None:
         """Clear SQLite's search index and its write-ahead log, which still hold the text of deleted rows."""
         if not self.is_postgres:
             await search.scrub(lambda work: self.transact(work, writes=True))
-            await self.run(lambda: self._outside_transaction("PRAGMA wal_checkpoint(TRUNCATE)"), writes=True)
+            await self._run(self._writing, partial(_pragma, "wal_checkpoint(TRUNCATE)"))
 
     async def data_version(self) -> object:
         """Return, on SQLite, a value that changes when another process commits. Our own leave it as it is."""
-        return await self.run(lambda: self._outside_transaction("PRAGMA data_version"), writes=True)
+        return await self._run(self._writing, partial(_pragma, "data_version"))
 
     def close(self) -> None:
-        for threads, engine in ((self._reading, self.reader), (self._writing, self.writer)):
-            threads.shutdown(cancel_futures=True)
-            engine.dispose()
+        self._reading.close()
+        self._writing.close()
 
-    def _check_moving(self, queued_at: float, writes: bool) -> None:
+    def _run(self, threads: "_Threads", work: Callable[[Connection], _T]) -> asyncio.Future[_T]:
+        queued_at = time.monotonic()
+
+        def guarded(connect: Callable[[], Connection]) -> _T:
+            self._check_moving(threads, queued_at)
+            try:
+                with self._mid_write if threads is self._writing else nullcontext():
+                    result = work(connect())
+            except self._driver_errors as error:
+                raise self._translated(error) from None
+            except PerdureError:  # a refusal, too, shows that the store answers
+                threads.moved_at = time.monotonic()
+                raise
+            threads.moved_at = time.monotonic()
+            return result
+
+        return threads.submit(guarded)
+
+    def _check_moving(self, threads: "_Threads", queued_at: float) -> None:
         """Give up on work whose queue has stood still. One that is merely long is waited for."""
-        if time.monotonic() > max(queued_at, self._moved_at[writes]) + TIMEOUT:
+        if time.monotonic() > max(queued_at, threads.moved_at) + TIMEOUT:
             why = "" if self.is_postgres else " If that lasts, another process holds its write lock."
             raise Unavailable(f"The store is too busy to answer within {TIMEOUT} seconds. Try again.{why}")
 
-    def _outside_transaction(self, statement: str) -> object:
-        with closing(self.writer.raw_connection()) as connection:
-            cursor = connection.cursor()
-            cursor.execute(statement)
-            return cursor.fetchall()
-
-    @contextmanager
-    def _translating(self) -> Iterator[None]:
-        driver = self.writer.dialect.loaded_dbapi
-        try:
-            yield
-        except (exc.DBAPIError, driver.Error) as error:
-            cause = error.orig if isinstance(error, exc.DBAPIError) else error
-            code = getattr(cause, "sqlstate", None) or getattr(cause, "sqlite_errorcode", 0) & 0xFF
-            if code in _FAULTS:
-                self.is_damaged |= _FAULTS[code] == DAMAGED
-                raise Fault(self.where, _FAULTS[code]) from None
-            if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN) and (found := disk_fault(self.url)):
-                raise Fault(self.where, found) from None
-            away = isinstance(cause, driver.OperationalError | driver.InterfaceError)
-            if not away and type(cause) is not driver.DatabaseError:
-                raise
-            raise self._away(redact(headline(str(cause), 300), self._secrets)) from None
+    def _translated(self, error: Exception) -> Exception:
+        """Say what a driver's error means. One that is a bug of ours stays as it is."""
+        driver, cause = self.writer.dialect.loaded_dbapi, error.orig if isinstance(error, exc.DBAPIError) else error
+        code = getattr(cause, "sqlstate", None) or getattr(cause, "sqlite_errorcode", 0) & 0xFF
+        if code in _FAULTS:
+            self.is_damaged |= _FAULTS[code] == DAMAGED
+            return Fault(self.where, _FAULTS[code])
+        if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN) and (found := disk_fault(self.url)):
+            return Fault(self.where, found)
+        if isinstance(cause, driver.OperationalError | driver.InterfaceError) or type(cause) is driver.DatabaseError:
+            return self._away(redact(headline(str(cause), 300), self._secrets))
+        return error
 
     def _away(self, reason: str) -> Unavailable:
         return Unavailable(f"Cannot use the store at {self.where}: {reason}. `perdure doctor` checks it.")
+
+
+class _Threads:
+    """Threads that each keep a connection. An executor and a pool would cost more than a short transaction does."""
+
+    def __init__(self, engine: Engine, most: int) -> None:
+        self.free = asyncio.Semaphore(most)
+        self.moved_at = 0.0
+        """When a transaction last got through."""
+        self._engine, self._most = engine, most
+        self._queue = SimpleQueue[tuple[Callable[[Callable[[], Connection]], Any], asyncio.Future[Any]] | None]()
+        self._threads: list[threading.Thread] = []
+        self._unfinished, self._is_closed = 0, False
+
+    def submit(self, work: Callable[[Callable[[], Connection]], _T]) -> asyncio.Future[_T]:
+        """Have a thread call `work` with a function that gives its connection."""
+        if self._is_closed:
+            raise RuntimeError("The store is closed.")
+        self._unfinished += 1
+        if len(self._threads) < min(self._unfinished, self._most):
+            self._threads.append(threading.Thread(target=self._serve, name="perdure-store", daemon=True))
+            self._threads[-1].start()
+        self._queue.put((work, future := asyncio.get_running_loop().create_future()))
+        return future
+
+    def close(self) -> None:
+        """Wait for the work in hand, and cancel the rest."""
+        self._is_closed = True
+        for _ in self._threads:
+            self._queue.put(None)
+        for thread in self._threads:
+            thread.join()
+        self._engine.dispose()
+
+    def _serve(self) -> None:
+        with ExitStack() as stack:
+            connect = cache(lambda: stack.enter_context(self._engine.connect()))
+            while order := self._queue.get():
+                self._carry_out(*order, connect)
+                del order  # it may hold a large result
+
+    def _carry_out(self, work: Callable[..., _T], future: asyncio.Future[_T], connect: object) -> None:
+        settle: Callable[[], object] = future.cancel
+        if not (self._is_closed or future.cancelled()):
+            try:
+                settle = partial(future.set_result, work(connect))
+            except BaseException as error:
+                settle = partial(future.set_exception, error)
+        with suppress(RuntimeError):  # its loop has closed
+            future.get_loop().call_soon_threadsafe(self._finish, future, settle)
+
+    def _finish(self, future: asyncio.Future[Any], settle: Callable[[], object]) -> None:
+        self._unfinished -= 1
+        if not future.cancelled():
+            settle()
+
+
+def _pragma(text: str, connection: Connection) -> object:
+    """Run it on SQLite's own connection, since some cannot be in a transaction."""
+    return connection.connection.execute(f"PRAGMA {text}").fetchall()
 
 
 def disk_fault(url: URL) -> str | None:

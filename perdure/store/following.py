@@ -39,7 +39,7 @@ class _Watch:
     users: int = 0
     readers: int = 0
     last_event: int = 0
-    sealed: asyncio.Event = field(default_factory=asyncio.Event)
+    sealed: asyncio.Future[None] = field(default_factory=asyncio.Future)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     recent: deque[Event] = field(default_factory=lambda: deque(maxlen=64))
     page_ends: WeakValueDictionary[int, Event] = field(default_factory=WeakValueDictionary)
@@ -48,8 +48,8 @@ class _Watch:
 
     def learn(self, news: News) -> None:
         last_event = news.events[-1].id if news.events else news.last_event
-        if news.sealed:
-            self.sealed.set()
+        if news.sealed and not self.sealed.done():
+            self.sealed.set_result(None)
         if last_event > self.last_event:
             fresh = [event for event in news.events if event.id > self.last_event] if self.readers else []
             if not fresh or fresh[0].id != self.last_event + 1:
@@ -100,14 +100,14 @@ class Follower:
                     if event.is_last:
                         return
                     after = event.id
-                while watch.last_event <= after and not watch.sealed.is_set():
+                while watch.last_event <= after and not watch.sealed.done():
                     await watch.changed.wait()
 
     @contextmanager
-    def sealing(self, turn_id: str, *, look: bool = True) -> Iterator[asyncio.Event]:
-        """Yield an event that is set once the turn has ended. Leave `look` off to see for yourself if it has.
+    def sealing(self, turn_id: str, *, look: bool = True) -> Iterator[asyncio.Future[None]]:
+        """Yield a future that is done once the turn has ended. Others share it, so it must not be cancelled.
 
-        Most calls are over before the first look is due, and so need none.
+        Leave `look` off to see for yourself if it has. Most calls are over before the first look is due.
         """
         with self._watch(turn_id, readers=0) as watch:
             first_look = asyncio.get_running_loop().call_later(POLL, self._look_at, [turn_id] if look else [])
@@ -118,7 +118,7 @@ class Follower:
 
     async def sealed(self, turn_id: str) -> None:
         with self.sealing(turn_id) as sealed:
-            await sealed.wait()
+            await asyncio.shield(sealed)
 
     def notification(self, turn_ids: Collection[str]) -> tuple[Executable, dict[str, str]]:
         """Make the statement that tells other processes which turns have news. No id holds a line break."""
@@ -252,27 +252,39 @@ class Stream:
     attempt: Attempt | None = None
     pending: list[Event] = field(default_factory=list)
     in_flight: asyncio.Event | None = None
+    tokens: list[str] = field(default_factory=list)
+    """The newest, which `frame` will make one event of. An event for each would cost more than reading it does."""
+    frame: Callable[[str], list[Event]] | None = None
+
+    def settle(self) -> list[Event]:
+        if self.frame and self.tokens:
+            self.pending += self.frame("".join(self.tokens))
+            self.tokens.clear()
+        return self.pending
 
 
 class Writer:
-    """Gathers what all the turns of this process stream, and appends it in one transaction at a time."""
+    """Gathers what all the turns of this process stream, and appends it in one transaction at a time.
+
+    Nothing waits for that, so a slow store does not slow a turn.
+    """
 
     def __init__(self, append: Callable[[str, list[Batch]], Awaitable[set[str]]]) -> None:
         self._append = append
         self._dirty: dict[Stream, None] = {}
         self._task: asyncio.Task[None] | None = None
 
-    def put(self, stream: Stream, events: list[Event]) -> None:
-        """Queue events with no wait, so a slow store does not slow a turn. Deltas that wait together become one."""
-        for event in events:
-            last = stream.pending[-1] if stream.pending else None
-            if last and last.delta and event.delta and (last.type, last.message_id) == (event.type, event.message_id):
-                last.delta += event.delta
-            else:
-                stream.pending.append(event)
-        self._dirty[stream] = None
-        if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._flush())
+    def put(self, stream: Stream, event: Event) -> None:
+        stream.settle().append(event)
+        self._mark(stream)
+
+    def put_token(self, stream: Stream, text: str, frame: Callable[[str], list[Event]]) -> None:
+        if frame != stream.frame:
+            stream.settle()
+            stream.frame = frame
+        stream.tokens.append(text)
+        if stream not in self._dirty:
+            self._mark(stream)
 
     async def take(self, stream: Stream) -> list[Event]:
         """Take back what is not yet in the journal, for the caller to append with the receipt."""
@@ -280,7 +292,7 @@ class Writer:
         if stream.in_flight:
             await stream.in_flight.wait()
         self._dirty.pop(stream, None)  # its turn may have been passed over
-        events, stream.pending = stream.pending, []
+        events, stream.pending = stream.settle(), []
         return events
 
     async def close(self) -> None:
@@ -288,13 +300,18 @@ class Writer:
             self._task.cancel()
             await asyncio.wait([self._task])
 
+    def _mark(self, stream: Stream) -> None:
+        self._dirty[stream] = None
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._flush())
+
     async def _flush(self) -> None:
         batch: list[Batch] = []
         while self._dirty:
             await asyncio.sleep(GATHER + len(batch) * GATHER_A_STREAM)
             streams, self._dirty = self._dirty, {}
             done = asyncio.Event()
-            batch = [Batch(stream.turn_id, stream.attempt, stream.pending) for stream in streams]
+            batch = [Batch(stream.turn_id, stream.attempt, stream.settle()) for stream in streams]
             for stream in streams:
                 stream.pending, stream.in_flight = [], done
             try:

@@ -50,6 +50,8 @@ PAGE_SIZE = 32_768
 """Characters after which a page of events ends, since a reader that stalls keeps its page."""
 
 _j, _t = journal.c, turn_table.c
+_GIVEN = ("turn_id", "width", "kind", "key", "message", "body")
+"""The columns of a new entry, less its place."""
 _ORDER = (_j.last_event, _j.seq)
 
 
@@ -290,7 +292,12 @@ def _append(tx: Transaction, entries: Mapping[str, Entry], message: str | None =
         events[turn_id] = _expand(tx, turn_id, entry)
         body = entry.model_dump_json(by_alias=True, exclude_none=True)
         rows.append((turn_id, len(events[turn_id]), entry.kind(), entry.key, message, body))
-    added = tx.run(_appending(tx.insert_new(journal)), {"rows": dict(enumerate(rows))}).all()
+    values = (
+        {"rows": dict(enumerate(rows))}
+        if rows[1:]
+        else {f"new_{name}": value for name, value in zip(_GIVEN, rows[0], strict=True)}
+    )
+    added = tx.run(_appending(tx.insert_new(journal), is_many=len(rows) > 1), values).all()
     for turn_id, last_event in added:
         if events[turn_id]:
             tx.appended[turn_id] += _numbered(events[turn_id], last_event)
@@ -298,10 +305,15 @@ def _append(tx: Transaction, entries: Mapping[str, Entry], message: str | None =
 
 
 @functools.cache
-def _appending(insert_new: Any) -> Executable:
-    turn_id, width = EACH_ROW[0].as_string(), EACH_ROW[1].as_integer()
+def _appending(insert_new: Any, *, is_many: bool) -> Executable:
+    given: list[Any] = [bindparam(f"new_{name}", type_=_j[name].type) for name in _GIVEN]
+    if is_many:
+        given = [
+            EACH_ROW[at].as_integer() if name == "width" else EACH_ROW[at].as_string() for at, name in enumerate(_GIVEN)
+        ]
+    turn_id, width, *rest = given
     place = (turn_id, newest("last_event", turn_id) + width, newest("seq", turn_id) + 1, width)
-    rows: Select[*tuple[Any, ...]] = select(*place, *(EACH_ROW[at].as_string() for at in range(2, 6))).where(width >= 0)
+    rows: Select[*tuple[Any, ...]] = select(*place, *rest).where(width >= 0)
     statement: Executable = insert_new.from_select(list(_j), rows).returning(_j.turn_id, _j.last_event)
     return statement
 
