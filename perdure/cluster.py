@@ -18,7 +18,8 @@ from temporalio.api.workflowservice import v1 as api
 from temporalio.client import Client, Plugin, WorkflowExecutionStatus
 from temporalio.client import WorkflowExecution as Run
 from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSearchAttributes, WorkflowIDConflictPolicy
-from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.contrib.pydantic import PydanticPayloadConverter
+from temporalio.converter import CompositePayloadConverter, DataConverter
 from temporalio.envconfig import ClientConfig
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode
@@ -38,6 +39,15 @@ _CATCH_UP = timedelta(days=3650)
 FRESH_FOR = 1
 """Seconds for which one answer from Temporal stands for the next, so that a busy process sends no probe."""
 logger = logging.getLogger(__name__)
+
+
+class _Converter(PydanticPayloadConverter):
+    """Shares pydantic's validators, which the SDK would build anew with the converter that each workflow gets."""
+
+    _SHARED = tuple(PydanticPayloadConverter().converters.values())
+
+    def __init__(self) -> None:
+        CompositePayloadConverter.__init__(self, *self._SHARED)
 
 
 class Cluster:
@@ -61,7 +71,7 @@ class Cluster:
             )
             config["plugins"] = [*config.get("plugins", []), *plugins]
             client = await Client.connect(
-                **config, data_converter=pydantic_data_converter, runtime=_runtime(), lazy=lazy
+                **config, data_converter=DataConverter(_Converter), runtime=_runtime(), lazy=lazy
             )
         except (RuntimeError, ValueError, TypeError, OSError) as error:
             raise _away(address, error, settings.secrets) from None

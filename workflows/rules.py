@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from perdure.text import clean, digest
 from perdure.types.messages import Usage
@@ -87,7 +87,7 @@ class Streaks(BaseModel):
     cut_offs: int = 0
     empty_replies: int = 0
     wrong_answers: int = 0
-    cycles: Cycles = Cycles()
+    cycles: Cycles = Field(default_factory=Cycles)
 
     def judge(self, step: Step) -> Ending | str | None:
         """Count a finished step that gave no answer. Return the turn's ending, or a note for the model."""

@@ -3,7 +3,7 @@
 import random
 from itertools import takewhile
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from perdure.types.agents import GIVE_UP
 from perdure.types.messages import Message
@@ -82,7 +82,7 @@ class TurnState(BaseModel, extra="allow"):
     """Set where an operator has replaced the plan's."""
     deadline: float | None = None
 
-    step: Step = Step()
+    step: Step = Field(default_factory=Step)
     answer: list[str] = []
     ending: Ending | None = None
 
@@ -91,13 +91,13 @@ class TurnState(BaseModel, extra="allow"):
     """The model's, as its endpoint has told it or an overflow has shown it. Until then, the plan's counts."""
     draft: Draft | None = None
     overflows: int = 0
-    streaks: rules.Streaks = rules.Streaks()
+    streaks: rules.Streaks = Field(default_factory=rules.Streaks)
     checks: rules.Checks | None = None
     """None until the turn's check, if it has one, is known to be able to run."""
     unknown_outcomes: int = 0
     children: int = 0
 
-    waits: Waits = Waits()
+    waits: Waits = Field(default_factory=Waits)
     has_slot: bool = False
     shutting_down: bool = False
     shutdowns: int = 0
@@ -118,10 +118,11 @@ class TurnState(BaseModel, extra="allow"):
     def begin(self, beginning: BeginReply, now: float) -> None:
         self.conversation_id, self.searchable = beginning.conversation_id, beginning.searchable
         self.pauses = 0 if beginning.counts_pauses else None
-        carried = self.model_validate(beginning.taken_over or {})
-        carried.waits.offered = self.waits.offered
-        for name in carried.model_fields_set:
-            setattr(self, name, getattr(carried, name))
+        if beginning.taken_over:
+            carried = self.model_validate(beginning.taken_over)
+            carried.waits.offered = self.waits.offered
+            for name in carried.model_fields_set:
+                setattr(self, name, getattr(carried, name))
         early, self.steering = self.steering, list(beginning.steering)
         for message in early:
             self.steer(message)

@@ -15,7 +15,6 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from filelock import FileLock
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 
 from perdure import suspension
@@ -106,6 +105,8 @@ class Database:
         try:
             if migrations.is_current(self.reader):
                 return
+            from filelock import FileLock
+
             # SQLite fails a change of journal mode at once, with no wait, if another process has the file open.
             with nullcontext() if self.is_postgres else FileLock(f"{self.url.database}.lock"):
                 if not self.is_postgres:
