@@ -3,6 +3,7 @@
 import functools
 import itertools
 import threading
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -21,6 +22,8 @@ from perdure.types.turns import TurnRequest
 PENDING: tuple[Place, ...] = ("behind", "ready")
 CHECK_AFTER = 5
 """Seconds between the sweep's questions about one turn."""
+IDLE_CHECKS_A_SECOND, CHECK_IDLE_WITHIN = 20, 600
+"""The more turns wait with no slot, the less often each is asked after, so that they do not slow those that run."""
 
 Bound = Literal["slot", "seat", "tenant_slot", "tenant_seat"]
 
@@ -307,13 +310,18 @@ def is_check_due(namespace_id: Any, now: Any) -> ColumnElement[bool]:
 
 def claim_checks(tx: Transaction, namespace_id: str, limit: int) -> list[str]:
     """Count the endings among the turns that are longest due a look, and return those that are live."""
-    due = select(_t.id, _t.end_reason).where(is_check_due(namespace_id, tx.now)).order_by(_t.check_at).limit(limit)
-    rows = tx.run(_locking(due, skip=True)).all()
-    unended = [id for id, reason in rows if reason is None]
-    for ids, check_at in ((unended, tx.now + CHECK_AFTER), ({id for id, _ in rows} - {*unended}, None)):
-        tx.run(update(turns).where(_t.id.in_(ids)).values(check_at=check_at))
-    usage.count_endings(tx, [reason for _, reason in rows if reason], +1)
-    return unended
+    is_idle = _at("aside") | (_at(*PENDING) & _t.execution.is_not(None))  # with no execution, it may need a start
+    due = select(_t.id, _t.end_reason, is_idle.label("is_idle")).where(is_check_due(namespace_id, tx.now))
+    rows = tx.run(_locking(due.order_by(_t.check_at).limit(limit), skip=True)).all()
+    crowd = load(tx, *PENDING, "aside")[0] if any(row.is_idle for row in rows) else 0
+    idle_after = min(max(CHECK_AFTER, crowd / IDLE_CHECKS_A_SECOND), CHECK_IDLE_WITHIN)
+    ids = defaultdict[float | None, list[str]](list)
+    for row in rows:
+        ids[None if row.end_reason else tx.now + (idle_after if row.is_idle else CHECK_AFTER)].append(row.id)
+    for check_at, some in ids.items():
+        tx.run(update(turns).where(_t.id.in_(some)).values(check_at=check_at))
+    usage.count_endings(tx, [row.end_reason for row in rows if row.end_reason], +1)
+    return [row.id for row in rows if not row.end_reason]
 
 
 def paused_for_budget(tx: Transaction) -> list[TurnRow]:

@@ -1,7 +1,9 @@
 """Each shape that real endpoints give a reply is read into the same plain message."""
 
 import asyncio
+import gzip
 import json
+from codecs import BOM_UTF8
 from itertools import pairwise
 
 import pytest
@@ -193,6 +195,13 @@ async def test_plain_json_is_read_like_a_stream(wire):
     assert (reply.message.content, reply.message.reasoning_content) == ("Hi there", "hm")
     assert [each.function.name for each in reply.message.tool_calls] == ["f", "g"]
     assert reply.usage.completion_tokens == 2
+
+
+async def test_a_stream_is_read_though_it_is_compressed_has_a_byte_order_mark_and_leaves_its_last_event_open(wire):
+    body = gzip.compress(BOM_UTF8 + event(HI) + b": ping\n\n" + event(STOP).rstrip())
+    headers = {"content-type": "text/event-stream", "content-encoding": "gzip"}
+
+    assert (await wire.ask(raw(body[:20], body[20:], headers=headers))).message.content == "Hi"
 
 
 async def test_a_connection_is_used_again(wire):

@@ -130,3 +130,18 @@ async def test_the_tally_is_right_before_and_after_the_sweep_has_counted_and_aft
     assert before == await store.read(usage.tally) == {("stopped", "stopped"): 2, ("queued", ""): 1}
     await store.write(retention.delete_conversation, "a")
     assert (await store.read(usage.tally))["stopped", "stopped"] == 1
+
+
+async def test_a_crowd_of_waiting_turns_is_asked_after_less_often_than_one_that_runs(store, monkeypatch):
+    monkeypatch.setattr(turns, "IDLE_CHECKS_A_SECOND", 0.1)
+    running, *waiting = [await accept(store) for _ in range(3)]
+    for id in (running, *waiting):
+        await store.write(waits.report, id, Report(waits=[APPROVAL] if id in waiting else []))
+
+    async def asked_after(seconds):
+        store.now += seconds
+        return set(await store.write(turns.claim_checks, "namespace", 10))
+
+    assert await asked_after(6) == {running, *waiting}
+    assert await asked_after(6) == {running}
+    assert await asked_after(15) == {running, *waiting}
