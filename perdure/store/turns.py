@@ -313,7 +313,8 @@ def claim_checks(tx: Transaction, namespace_id: str, limit: int) -> list[str]:
     is_idle = _at("aside") | (_at(*PENDING) & _t.execution.is_not(None))  # with no execution, it may need a start
     due = select(_t.id, _t.end_reason, is_idle.label("is_idle")).where(is_check_due(namespace_id, tx.now))
     rows = tx.run(_locking(due.order_by(_t.check_at).limit(limit), skip=True)).all()
-    crowd = load(tx, *PENDING, "aside")[0] if any(row.is_idle for row in rows) else 0
+    all_idle = select(func.count()).where(_t.status.in_(_UNENDED), _t.namespace_id == namespace_id, is_idle)
+    crowd = tx.run(all_idle).scalar_one() if any(row.is_idle for row in rows) else 0
     idle_after = min(max(CHECK_AFTER, crowd / IDLE_CHECKS_A_SECOND), CHECK_IDLE_WITHIN)
     ids = defaultdict[float | None, list[str]](list)
     for row in rows:
