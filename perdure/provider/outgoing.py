@@ -76,7 +76,7 @@ class Transcripts:
         spans = list(pairwise([prefix.length, *starts, len(messages)]))
         tail: list[bytes] = []
         for span in spans:
-            is_recent = span in spans[-2:]
+            is_recent = span in spans[-2 if caches else -1 :]  # a later request moves the marks for the cache
             fitted, files = await _fit(ask, model, omitted, range(*span), prefix.calls)
             step = Step(fitted, files, span[0] == 0, is_recent and caches)
             encoded = b"".join(b"," + to_json(item) for item in write(step, model.profile))

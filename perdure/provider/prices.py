@@ -188,6 +188,8 @@ def _counted(**units: object) -> dict[str, int]:
 
 
 def _figure(value: Any, most: int) -> float | None:
+    if value is None:
+        return None
     with suppress(TypeError, ValueError, OverflowError):
         if 0 <= (figure := float(value)) <= most:
             return figure
