@@ -6,7 +6,7 @@ import asyncio
 import csv
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from functools import partial
 from json import dumps
 from pathlib import Path
 from signal import SIGINT
@@ -78,10 +78,8 @@ async def run(
         raise InvalidRequest(f"Cannot read {file}: {error.strerror}.") from None
     items = rows.read_items(data, str(path), path.parent, message, id_field)
     mark = digest(data.hex() if file == STDIN else ascii(path.resolve()))[:8]
-    id, title = (
-        batch_id or f"{headline(path.stem, 40)}-{mark}",
-        message if templates.fields(message) != ["message"] else path.name,
-    )
+    id = batch_id or f"{headline(path.stem, 40)}-{mark}"
+    title = message if templates.fields(message) != ["message"] else path.name
     fields = choices.request(title).choices() | {"max_cost": max_cost, "message": None}
 
     def start(client: perdure.Client) -> Awaitable[Batch]:
@@ -95,16 +93,14 @@ async def list_(*, paging: Paging = FIRST_PAGE, json: Json = False) -> None:
     """List batches, newest first."""
     async with hosting.connect() as client:
         page = await client.batches.page(limit=paging.limit, after=paging.after)
-    if json:
-        screen.as_json(page)
-    elif page.items:
-        cells = (
-            (each.id, _status(each), screen.age(each.created_at), _counts(each), each.title) for each in page.items
-        )
-        screen.table(["BATCH", "STATUS", "AGE", "ITEMS", "TASK"], ([*map(screen.text, row)] for row in cells))
-        options.say_if_more(page.next)
-    else:
-        screen.note("There are no batches.")
+    columns: screen.Columns[Batch] = {
+        "BATCH": lambda batch: batch.id,
+        "STATUS": _status,
+        "AGE": lambda batch: screen.age(batch.created_at),
+        "ITEMS": _counts,
+        "TASK": lambda batch: batch.title,
+    }
+    screen.listing(page, json, columns, "There are no batches.")
 
 
 @app.command(sort_key=3)
@@ -200,7 +196,7 @@ async def delete(batch: BatchId, /, *, json: Json = False) -> None:
     """Forget a batch that has ended. Its turns stay."""
     async with hosting.connect() as client:
         await client.batches.delete(batch)
-    screen.as_json({"deleted": batch}) if json else screen.result("Deleted.")
+    screen.report({"deleted": batch}, json, "Deleted.")
 
 
 async def evaluate(
@@ -229,12 +225,13 @@ async def evaluate(
     """
 
     async def start(client: perdure.Client) -> Batch:
-        ids, after = list(turns), None
-        while not turns and len(ids) < limit:
-            page = await filters.page(client, filters.status or ("completed", "failed"), 500, after)
-            ids += [each.id for each in page.items if not each.replay_of][: limit - len(ids)]
-            if (after := page.next) is None:
-                break
+        ids = list(turns)
+        if not ids:
+            async for turn in options.every(partial(filters.page, client, filters.status or ("completed", "failed"))):
+                if len(ids) >= limit:
+                    break
+                if not turn.replay_of:
+                    ids.append(turn.id)
         how = {"model": model, "agent": agent, "system_prompt": system_prompt}
         batch = await client.batches.evaluate(
             ids, from_step=from_step, concurrency=concurrency, max_cost=max_cost, **how
@@ -258,13 +255,11 @@ async def _launch(start: Start, model: str | None, *, detach: bool, json: bool) 
     if detach:
         async with hosting.leaving_work(model) as client:
             _announce(batch := await start(client))
-        screen.as_json(batch) if json else screen.result(batch.id)
+        screen.report(batch, json, batch.id)
         screen.offer({"follow it": screen.command("batch attach", batch.id)})
         return 0
     signals = Signals(detaches=True)
-    async with AsyncExitStack() as stack:
-        with signals.interruptible():
-            client = await stack.enter_async_context(hosting.working(model=model))
+    async with signals.opening(hosting.working(model=model)) as client:
         _announce(batch := await start(client))
         try:
             with signals.interruptible():
@@ -295,21 +290,12 @@ async def _follow(client: perdure.Client, batch: Batch) -> Batch:
     if not screen.err.is_interactive:
         return await client.batches.wait(batch.id)
     screen.note("Ctrl-C stops it. Ctrl-\\, or closing the terminal, lets it go on without you.")
-    columns = (
-        BarColumn(20),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        TextColumn("{task.description}", markup=False),
-    )
+    columns = BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=screen.err, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("", total=batch.total, completed=_ended(batch))
         while not (batch.ended_at or batch.needs_a_person):
-            bar.update(
-                task,
-                total=batch.total,
-                completed=_ended(batch),
-                description=f"{_counts(batch)} · {headline(batch.held_up or rendering.tokens(batch.usage), 80)}",
-            )
+            state = f"{_counts(batch)} · {headline(batch.held_up or rendering.tokens(batch.usage), 80)}"
+            bar.update(task, total=batch.total, completed=_ended(batch), description=state)
             await asyncio.sleep(0.25 + batch.total / 100_000)
             batch = await client.batches.get(batch.id)
     return batch
@@ -363,7 +349,7 @@ async def _compare(client: perdure.Client, batch: Batch, json: bool) -> int:
     cells = (
         (each.id, each.verdict or "lost", _in_brief(each.original or Attempt()), _in_brief(each)) for each in found
     )
-    screen.table(["TURN", "VERDICT", "BEFORE", "NOW"], ([*map(screen.text, row)] for row in cells))
+    screen.table(["TURN", "VERDICT", "BEFORE", "NOW"], cells)
     for each in worse:
         screen.note(f"{each.id}: {each.error or headline(str(each.answer), 500)}", "yellow")
     screen.note(f"{len(worse):,} of {len(found):,} regressed or diverged · {rendering.tokens(batch.usage)}")

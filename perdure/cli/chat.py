@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import shlex
 import sys
-from contextlib import AsyncExitStack, aclosing, redirect_stderr, redirect_stdout, suppress
+from contextlib import aclosing, redirect_stderr, redirect_stdout, suppress
+from functools import partial
 from signal import SIGINT
-from typing import Any, TextIO, cast
+from typing import TextIO, cast
 
 from prompt_toolkit import ANSI, PromptSession
 from prompt_toolkit.buffer import Buffer
@@ -20,9 +21,9 @@ from rich.text import Text
 
 import perdure
 from perdure.cli import files as changed
-from perdure.cli import hosting, options, rendering, screen, trust
+from perdure.cli import hosting, options, rendering, screen
 from perdure.cli.hosting import DETACH, Signalled, Signals
-from perdure.cli.options import Attach, Continued, Latest, MaxCost, Model, Yes
+from perdure.cli.options import NO_CHOICES, Choices, Continued, Latest, MaxCost
 from perdure.cli.prompting import Prompter
 from perdure.cli.rendering import Renderer
 from perdure.cli.run import Follower, answer_wait, first_of, is_for_the_user, show_wait, wait_prompt
@@ -30,8 +31,8 @@ from perdure.cli.screen import Prose
 from perdure.errors import InvalidRequest, NotFound, PerdureError
 from perdure.settings import EMBEDDED
 from perdure.text import cut
-from perdure.types.messages import AttachmentRef, Usage
-from perdure.types.turns import Turn, new_id
+from perdure.types.messages import Usage
+from perdure.types.turns import Turn, TurnRequest, new_id
 
 _HELP = {
     "/stop": "End the turn and keep its work. Ctrl-C does the same.",
@@ -54,78 +55,29 @@ _CLOSING_EVENTS = 10
 
 
 async def chat(
-    *,
-    attach: Attach = None,
-    conversation: Continued = None,
-    latest: Latest = False,
-    yes: Yes = False,
-    sandbox: options.Sandbox = False,
-    isolated: options.Isolated = False,
-    agent: options.AgentName = None,
-    model: Model = None,
-    max_cost: MaxCost = None,
-    until: options.Until = None,
-    protect: options.Protect = (),
-    max_checks: options.MaxChecks = None,
-    metadata: options.Metadata = (),
+    *, conversation: Continued = None, latest: Latest = False, choices: Choices = NO_CHOICES, max_cost: MaxCost = None
 ) -> None:
     """Talk with the agent. Typing while it works steers it."""
     if not (screen.can_ask() and sys.stdout.isatty()):
         raise InvalidRequest("chat needs a terminal. In a script, use `perdure run -c CONVERSATION TASK`.")
     options.check_conversation(conversation, latest)
-    files = options.attachments(attach)
-    fields: dict[str, Any] = {"approval": options.approval(yes, sandbox), "agent": agent, "isolated": isolated}
-    fields |= {"until": options.until(until), "protect": options.protected(protect)}
-    fields |= {"metadata": options.metadata(metadata), "max_cost": max_cost, "max_checks": max_checks}
-    trust.require(offer=True)
-    if sandbox:
-        hosting.check_sandbox()
-    if isolated:
-        hosting.check_isolation()
+    request = choices.request("The messages are yet to be typed.", max_cost=max_cost)
     with suppress(EOFError), hosting.ctrl_d_as_a_key():
-        await _open(conversation, latest, model, fields, files)
-
-
-async def _open(
-    conversation: str | None,
-    latest: bool,
-    model: str | None,
-    fields: dict[str, Any],
-    files: list[AttachmentRef],
-) -> None:
-    signals = Signals(detaches=True)
-    async with AsyncExitStack() as stack:
-        with signals.interruptible():
-            client = await stack.enter_async_context(hosting.working(model=model))
-            conversation = await options.choose_conversation(client, conversation, latest, fields["isolated"])
-        session = _Chat(client, conversation or new_id(), model, fields, files)
-        try:
-            with signals.interruptible(), suppress(EOFError):
-                await session.talk()
-        except Signalled as signalled:
-            if signalled.number == SIGINT:
-                await session.stop()
-            raise
-        finally:
-            session.say_goodbye()
+        signals = Signals(detaches=True)
+        async with signals.opening(hosting.working(model=request.model)) as client:
+            with signals.interruptible():
+                conversation = await options.choose_conversation(client, conversation, latest, request.isolated)
+            await _Chat(client, conversation or new_id(), request).run(signals)
 
 
 class _Chat:
-    def __init__(
-        self,
-        client: perdure.Client,
-        conversation_id: str,
-        model: str | None,
-        fields: dict[str, Any],
-        files: list[AttachmentRef],
-    ) -> None:
-        self._client, self._conversation_id, self._model = client, conversation_id, model
-        self._fields = fields
-        """Of each turn's request."""
-        self._files = files
+    def __init__(self, client: perdure.Client, conversation_id: str, request: TurnRequest) -> None:
+        """Each turn is started like `request`, with the message that is typed."""
+        self._client, self._conversation_id, self._request = client, conversation_id, request
+        self._model, self._model_changed = request.model, False
+        self._files = list(request.attachments)
         """They go with the first message that starts a turn."""
         self._prompter = Prompter(client.settings, _HELP)
-        self._model_changed = False
         self._lines = asyncio.Queue[str]()
         self._to_follow = asyncio.Queue[str]()
         self._seen: set[str] = set()
@@ -137,7 +89,22 @@ class _Chat:
         self._settled: Turn | None = None
         """The newest turn, while it needs a person or once it has ended."""
 
-    async def talk(self) -> None:
+    async def run(self, signals: Signals) -> None:
+        try:
+            with signals.interruptible(), suppress(EOFError):
+                await self._talk()
+        except Signalled as signalled:
+            if signalled.number == SIGINT:
+                await self._stop()
+            raise
+        finally:
+            if self._live:
+                screen.note("The turn goes on at the next worker, unless it was stopped.")
+            if self._seen:
+                option = shlex.quote(f"--conversation={self._conversation_id}")
+                screen.offer({"come back": f"{screen.command('chat')} {option}"})
+
+    async def _talk(self) -> None:
         live = await self._client.turns(
             status=["queued", "running", "waiting", "paused"], conversation_id=self._conversation_id
         )
@@ -150,17 +117,9 @@ class _Chat:
             with redirect_stdout(above_prompt), redirect_stderr(above_prompt):
                 await first_of(self._read(), self._obey(), self._follow_each())
 
-    async def stop(self) -> None:
+    async def _stop(self) -> None:
         for turn_id in reversed(self._live.copy()):
             await self._client.stop(turn_id)
-
-    def say_goodbye(self) -> None:
-        if self._live:
-            screen.note("The turn goes on at the next worker, unless it was stopped.")
-        if self._seen:
-            screen.offer(
-                {"come back": f"{screen.command('chat')} {shlex.quote(f'--conversation={self._conversation_id}')}"}
-            )
 
     async def _read(self) -> None:
         keys = KeyBindings()
@@ -233,7 +192,7 @@ class _Chat:
                     screen.err.print(screen.text(f"  {name:<10}", "cyan"), does)
                 screen.note("  What you type while the agent works reaches the model at its next step.")
             case "/stop" if self._live:
-                await self.stop()
+                await self._stop()
             case "/stop":
                 screen.note("Nothing is running. /quit or Ctrl-D leaves.")
             case "/retry" if settled:
@@ -268,14 +227,8 @@ class _Chat:
             self._add((await client.send(self._live[-1], message)).id)
             return
         files = [*self._files, *self._prompter.mentioned(message, line)]
-        turn = await client.start(
-            message,
-            conversation_id=self._conversation_id,
-            source="cli",
-            model=self._model,
-            attachments=files,
-            **self._fields,
-        )
+        own = {"message": message, "conversation_id": self._conversation_id, "model": self._model, "attachments": files}
+        turn = await client.start(**self._request.model_copy(update=own).choices())
         self._files = []
         self._add(turn.id)
 
@@ -337,10 +290,7 @@ async def _show_context(client: perdure.Client, conversation_id: str, model: str
     from perdure.embedded import CONTEXT_TOKENS
     from perdure.provider import Models
 
-    pages = [await client.turns(conversation_id=conversation_id, limit=500)]
-    while pages[-1].next:
-        pages.append(await client.turns(conversation_id=conversation_id, limit=500, after=pages[-1].next))
-    turns = [turn for page in pages for turn in page.items]
+    turns = [turn async for turn in options.every(partial(client.turns, conversation_id=conversation_id))]
     async with aclosing(Models(client.settings)) as models:
         embedded = client.settings.context_tokens or CONTEXT_TOKENS
         window = embedded if model == EMBEDDED else (await models.describe(model)).window

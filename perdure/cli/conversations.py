@@ -5,12 +5,13 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from perdure.cli import hosting, options, rendering, screen
+from perdure.cli import hosting, rendering, screen
 from perdure.cli.hosting import Signals
 from perdure.cli.options import FIRST_PAGE, ConversationId, Json, Paging
 from perdure.cli.run import follow
 from perdure.cli.screen import Prose
 from perdure.text import headline
+from perdure.types.conversations import ConversationSummary
 from perdure.types.messages import Message
 
 app = App(name="conversations")
@@ -28,14 +29,14 @@ async def list_(
     """List conversations, newest first."""
     async with hosting.connect() as client:
         page = await client.conversations(source=source, limit=paging.limit, after=paging.after)
-    if json:
-        screen.as_json(page)
-    elif page.items:
-        rows = ((each.id, each.source, each.revision, screen.age(each.updated_at), each.title) for each in page.items)
-        screen.table(["CONVERSATION", "SOURCE", "REVISION", "IDLE", "TITLE"], ([*map(screen.text, r)] for r in rows))
-        options.say_if_more(page.next)
-    else:
-        screen.note("No conversations match.")
+    columns: screen.Columns[ConversationSummary] = {
+        "CONVERSATION": lambda each: each.id,
+        "SOURCE": lambda each: each.source,
+        "REVISION": lambda each: each.revision,
+        "IDLE": lambda each: screen.age(each.updated_at),
+        "TITLE": lambda each: each.title,
+    }
+    screen.listing(page, json, columns, "No conversations match.")
 
 
 @app.command(sort_key=2)
@@ -71,10 +72,7 @@ async def fork(
     """Make a new conversation with the same messages so far, and print its id."""
     async with hosting.connect() as client:
         forked = await client.fork(conversation, into=into)
-    if json:
-        screen.as_json(forked)
-    else:
-        screen.result(forked.id)
+    screen.report(forked, json, forked.id)
 
 
 @app.command(sort_key=4)

@@ -8,8 +8,8 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Annotated
 
@@ -37,7 +37,54 @@ MAX_SKIPPED = 20
 
 Keep = Annotated[tuple[str, ...], Parameter(help="Leave this file or folder as it is; it can be repeated.")]
 Yes = Annotated[bool, Parameter(alias="-y", help="Agree to the plan without being asked.")]
-DryRun = Annotated[bool, Parameter(help="Show the plan, and change nothing.")]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Review:
+    """How the user reviews a plan that would change their files."""
+
+    keep: Keep = ()
+    yes: Yes = False
+    dry_run: Annotated[bool, Parameter(help="Show the plan, and change nothing.")] = False
+    json: Json = False
+
+    def agrees(self, plan: FilePlan, turn_id: str) -> bool:
+        """Show a plan, and say whether to carry it out. If it needs consent, ask for that at a terminal."""
+        _show_plan(plan, turn_id)
+        if self.dry_run:
+            screen.note("A dry run: nothing was changed.")
+        elif (
+            self.yes
+            or not plan.needs_consent
+            or _confirms("Add --yes, with any --keep PATH.", "--keep PATH leaves a path out.")
+        ):
+            return True
+        if self.json:
+            screen.as_json(plan)
+        return False
+
+    async def carry_out(self, client: perdure.Client, turn: str, action: Action, step: int | None = None) -> int:
+        plan = await client.plan(turn, action, step=step, keep=self.keep)
+        is_asked = self.dry_run or (plan.needs_consent and not self.yes)
+        if is_asked and not self.agrees(plan, turn):
+            return int(not self.dry_run)
+        method = functools.partial(client.undo, step=step) if action == "undo" else getattr(client, action)
+        done = await method(turn, keep=self.keep, plan=plan.id if is_asked else None, yes=self.yes)
+        if self.json:
+            screen.as_json(done)
+            return int(not done.complete)
+        _report(done, action)
+        if done.files and action == "undo":
+            screen.offer({"take that back": screen.command("turns redo", turn)})
+        if done.commits:
+            commits = screen.count(len(done.commits), "commit")
+            screen.note(f"The job made {commits}, which a plain apply does not bring.")
+            screen.offer({"get them": _as_a_branch(turn)})
+        return int(not done.complete)
+
+
+NO_OPTIONS = Review()
 
 
 async def diff(
@@ -69,22 +116,17 @@ async def undo(
     /,
     *,
     step: Annotated[int | None, Parameter(help="The first step to take back, counted from 1.")] = None,
-    keep: Keep = (),
-    yes: Yes = False,
-    dry_run: DryRun = False,
-    json: Json = False,
+    review: Review = NO_OPTIONS,
 ) -> int:
     """Take back a turn's changes to the files. It asks first if some may be yours."""
     async with hosting.connect() as client:
-        return await _follow_plan(client, turn, "undo", step, keep, yes, dry_run, json)
+        return await review.carry_out(client, turn, "undo", step)
 
 
-async def redo(
-    turn: TurnId, /, *, keep: Keep = (), yes: Yes = False, dry_run: DryRun = False, json: Json = False
-) -> int:
+async def redo(turn: TurnId, /, *, review: Review = NO_OPTIONS) -> int:
     """Take back a turn's latest undo."""
     async with hosting.connect() as client:
-        return await _follow_plan(client, turn, "redo", None, keep, yes, dry_run, json)
+        return await review.carry_out(client, turn, "redo")
 
 
 async def apply(
@@ -92,10 +134,7 @@ async def apply(
     /,
     *,
     branch: Annotated[str | None, Parameter(help="Make this branch of the job's commits, and touch no file.")] = None,
-    keep: Keep = (),
-    yes: Yes = False,
-    dry_run: DryRun = False,
-    json: Json = False,
+    review: Review = NO_OPTIONS,
 ) -> int:
     """Merge an isolated turn's changes into the workspace, or make a branch of them. A conflict changes nothing.
 
@@ -110,17 +149,17 @@ async def apply(
     async with hosting.connect() as client:
         try:
             if branch is None:
-                return await _follow_plan(client, turn, "apply", None, keep, yes, dry_run, json)
-            act = functools.partial(client.plan, action="apply") if dry_run else client.apply
-            done = await act(turn, branch=branch, keep=keep)
+                return await review.carry_out(client, turn, "apply")
+            act = functools.partial(client.plan, action="apply") if review.dry_run else client.apply
+            done = await act(turn, branch=branch, keep=review.keep)
         except FileConflict as conflict:
             _show_conflict(conflict, await client.turn(turn), client.settings.workspace)
             return 1
-    if json:
+    if review.json:
         screen.as_json(done)
     else:
-        _report_branch(done, dry_run)
-    return int(not (done.complete or dry_run))
+        _report_branch(done, review.dry_run)
+    return int(not (done.complete or review.dry_run))
 
 
 async def discard(
@@ -138,63 +177,16 @@ async def discard(
             if not _confirms("Add --yes."):
                 return 1
             yes = True
-        found = await client.discard(turn, yes=yes)
-    if json:
-        screen.as_json(found)
-    else:
-        screen.result("Discarded.")
+        screen.report(await client.discard(turn, yes=yes), json, "Discarded.")
     return 0
-
-
-async def _follow_plan(
-    client: perdure.Client,
-    turn: str,
-    action: Action,
-    step: int | None,
-    keep: Sequence[str],
-    yes: bool,
-    dry_run: bool,
-    json: bool,
-) -> int:
-    plan = await client.plan(turn, action, step=step, keep=keep)
-    is_asked = dry_run or (plan.needs_consent and not yes)
-    if is_asked and not agrees(plan, turn, yes=False, dry_run=dry_run, json=json):
-        return int(not dry_run)
-    method = functools.partial(client.undo, step=step) if action == "undo" else getattr(client, action)
-    done = await method(turn, keep=keep, plan=plan.id if is_asked else None, yes=yes)
-    if json:
-        screen.as_json(done)
-    else:
-        _report(done, action)
-    if done.files and action == "undo" and not json:
-        screen.offer({"take that back": screen.command("turns redo", turn)})
-    if done.commits and not json:
-        screen.note(f"The job made {screen.count(len(done.commits), 'commit')}, which a plain apply does not bring.")
-        screen.offer({"get them": _as_a_branch(turn)})
-    return int(not done.complete)
-
-
-def agrees(plan: FilePlan, turn_id: str, *, yes: bool, dry_run: bool, json: bool) -> bool:
-    """Show a plan, and say whether to carry it out. If it needs consent, ask for that at a terminal."""
-    _show_plan(plan, turn_id)
-    if dry_run:
-        screen.note("A dry run: nothing was changed.")
-    elif (
-        yes or not plan.needs_consent or _confirms("Add --yes, with any --keep PATH.", "--keep PATH leaves a path out.")
-    ):
-        return True
-    if json:
-        screen.as_json(plan)
-    return False
 
 
 def _confirms(with_no_terminal: str, after_a_no: str = "") -> bool:
     if not screen.can_ask():
         screen.problem(f"Nothing was changed, as there is no terminal to ask at. {with_no_terminal}")
         return False
-    with suppress(EOFError):
-        if screen.err.input("Go ahead? (y/n) ").strip().lower() in ("y", "yes"):
-            return True
+    if screen.agrees("Go ahead?"):
+        return True
     screen.note(f"Nothing was changed. {after_a_no}".strip())
     return False
 

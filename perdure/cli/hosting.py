@@ -14,7 +14,15 @@ import sys
 import termios
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, redirect_stdout, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    aclosing,
+    asynccontextmanager,
+    contextmanager,
+    redirect_stdout,
+    suppress,
+)
 from signal import SIG_IGN, SIGHUP, SIGINT, SIGQUIT, SIGTERM, getsignal
 from weakref import WeakSet
 
@@ -24,6 +32,7 @@ from perdure.cli import screen, trust
 from perdure.errors import SettingsError, Unavailable
 from perdure.settings import EMBEDDED, Settings
 
+_Connection = AbstractAsyncContextManager["perdure.Client"]
 _QUIET_DRAIN = 2
 _hosts: WeakSet[perdure.Client] = WeakSet()
 
@@ -114,7 +123,8 @@ async def _handing_over(client: perdure.Client, model: str | None) -> AsyncItera
         signal = signalled.number
         raise
     finally:
-        hands_over = has_hung_up() or signal in (SIGHUP, DETACH)
+        # A prompt may learn that the terminal is closed before the signal comes.
+        hands_over = _let_go_of_the_terminal() or signal in (SIGHUP, DETACH)
         if hands_over and await client.has_work() and await client.ensure_worker(model=model):
             screen.note("A background worker carries on, and leaves once no turn is unfinished.")
 
@@ -244,6 +254,14 @@ class Signals:
         finally:
             self._waiter = None
 
+    @asynccontextmanager
+    async def opening(self, client: _Connection) -> AsyncIterator[perdure.Client]:
+        """Open a client, which a signal may interrupt, and close it, which none does."""
+        async with AsyncExitStack() as stack:
+            with self.interruptible():
+                opened = await stack.enter_async_context(client)
+            yield opened
+
     def _receive(self, number: int) -> None:
         if number == SIGHUP:
             _let_go_of_the_terminal()
@@ -255,11 +273,6 @@ class Signals:
         self._first, self._first_at = number, time.monotonic()
         if self._waiter:
             self._waiter.cancel()
-
-
-def has_hung_up() -> bool:
-    """Whether the terminal has been closed. A prompt may learn of that before the signal comes."""
-    return bool(_let_go_of_the_terminal())
 
 
 def _let_go_of_the_terminal() -> list[int]:

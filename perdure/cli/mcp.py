@@ -49,7 +49,5 @@ async def login(name: str, /, *, tenant: str | None = None, json: Json = False) 
         raise InvalidRequest(f"The server knows only its own clients. {where} in mcp_servers.{name}.oauth.") from None
     except OAuthError as error:
         raise Unavailable(f"The sign-in to {name} failed: {error}.") from None
-    if json:
-        screen.as_json({"server": name, "tenant": tenant, "scopes": [*(await server.account.auth.status()).scopes]})
-    else:
-        screen.result(f"Signed in to {name}.")
+    scopes = (await server.account.auth.status()).scopes
+    screen.report({"server": name, "tenant": tenant, "scopes": [*scopes]}, json, f"Signed in to {name}.")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from cyclopts import Parameter
 from pydantic import JsonValue
@@ -17,13 +17,13 @@ from perdure.attachments import Attachment, prepare
 from perdure.cli import STDIN, hosting, screen, trust
 from perdure.errors import InvalidRequest, NotFound, checking
 from perdure.settings.sources import command_in, path_in
-from perdure.types.messages import AttachmentRef
-from perdure.types.turns import MAX_MESSAGE_BYTES, Turn, TurnRequest
+from perdure.types.turns import MAX_MESSAGE_BYTES, Page, Turn, TurnRequest
+
+_T = TypeVar("_T")
 
 Json = Annotated[bool, Parameter(help="Print JSON, for scripts.")]
 Yes = Annotated[bool, Parameter(alias="-y", help="Approve every call, except those that need an operator.")]
 Sandbox = Annotated[bool, Parameter(help="Run edits and commands without asking, in a sandbox.")]
-Isolated = Annotated[bool, Parameter(help="Work in a private copy of the workspace, until `turns apply`.")]
 Model = Annotated[str | None, Parameter(help="The model, instead of PERDURE_MODEL.")]
 AgentName = Annotated[str | None, Parameter(help="The agent. A conversation remembers its own.")]
 TurnId = Annotated[str, Parameter(help="The turn's id.")]
@@ -35,12 +35,8 @@ MaxTokens = Annotated[int | None, Parameter(help="The limit on prompt and comple
 MaxSeconds = Annotated[float | None, Parameter(help="The limit on running time; 0 is none.")]
 MaxCost = Annotated[float | None, Parameter(help="The limit in dollars; 0 is none.")]
 MaxChecks = Annotated[int | None, Parameter(help="How often the check may fail; 0 is no limit.")]
-Until = Annotated[str | None, Parameter(help="A command that must pass for the turn to complete.")]
 Protect = Annotated[tuple[str, ...], Parameter(help="A path that the turn may not change; it can be repeated.")]
 Metadata = Annotated[tuple[str, ...], Parameter(help="KEY=VALUE for tools, hooks and filters; it can be repeated.")]
-Attach = Annotated[
-    list[Path] | None, Parameter(help="An image, a PDF or a text file for the model. Repeat it for more.", negative=())
-]
 
 
 @Parameter(name="*")
@@ -56,13 +52,15 @@ FIRST_PAGE = Paging()
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class Choices:
-    """How a turn is to work, whether it is run by itself, in a batch or on a schedule."""
+    """How a turn is to work, whether it is run by itself, in chat, in a batch or on a schedule."""
 
-    attach: Attach = None
+    attach: Annotated[
+        tuple[Path, ...], Parameter(help="An image, a PDF or a text file for the model. Repeat it for more.")
+    ] = ()
     yes: Yes = False
     sandbox: Sandbox = False
-    isolated: Isolated = False
-    until: Until = None
+    isolated: Annotated[bool, Parameter(help="Work in a private copy of the workspace, until `turns apply`.")] = False
+    until: Annotated[str | None, Parameter(help="A command that must pass for the turn to complete.")] = None
     protect: Protect = ()
     metadata: Metadata = ()
     agent: AgentName = None
@@ -75,10 +73,12 @@ class Choices:
     def request(self, message: str, **more: object) -> TurnRequest:
         """Check all that can be, so that a wrong request does not wait for Temporal or for a model's download."""
         given = {name: value for name, value in vars(self).items() if name in TurnRequest.model_fields}
-        given |= {"message": message, "source": "cli", "approval": approval(self.yes, self.sandbox)}
         given |= {
-            "attachments": attachments(self.attach),
-            "protect": protected(self.protect),
+            "message": message,
+            "source": "cli",
+            "approval": approval(self.yes, self.sandbox),
+            "attachments": [prepare(Attachment.read(path)) for path in self.attach],
+            "protect": _protected(self.protect) if self.protect else None,
             "until": until(self.until),
             "metadata": metadata(self.metadata),
         }
@@ -107,13 +107,13 @@ def metadata(pairs: Sequence[str]) -> dict[str, JsonValue]:
     return {name: value for name, _, value in (pair.partition("=") for pair in pairs)}
 
 
-def protected(paths: Sequence[str]) -> list[str] | None:
-    """A mistyped path would protect nothing, so one that is not there is pointed out."""
+def _protected(paths: Sequence[str]) -> list[str]:
+    """Give the paths from the project's root. A mistyped one would protect nothing, so one that is missing is named."""
     for path in paths:
         if "*" not in path and not os.path.lexists(path):
             screen.note(f"There is no {path} in this folder, so --protect only keeps it from being made.", "yellow")
-    here = _here() if paths else Path()
-    return [path_in(here, path) for path in paths] or None
+    here = _here()
+    return [path_in(here, path) for path in paths]
 
 
 def until(command: str | None) -> str | None:
@@ -128,13 +128,15 @@ def _here() -> Path:
     return subfolder(settings := trust.settings(), settings.workspace)
 
 
-def say_if_more(next: str | None) -> None:
-    if next:
-        screen.note(f"There are more: add --after {next}")
-
-
-def attachments(paths: list[Path] | None) -> list[AttachmentRef]:
-    return [prepare(Attachment.read(path)) for path in paths or ()]
+async def every(fetch: Callable[..., Awaitable[Page[_T]]]) -> AsyncIterator[_T]:
+    """Yield the items of a list, page after page."""
+    after = None
+    while True:
+        page = await fetch(limit=500, after=after)
+        for item in page.items:
+            yield item
+        if (after := page.next) is None:
+            return
 
 
 def message(argument: str) -> str:

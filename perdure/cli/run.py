@@ -7,7 +7,7 @@ import re
 import sys
 import termios
 from collections.abc import Coroutine
-from contextlib import AsyncExitStack, aclosing, nullcontext, suppress
+from contextlib import aclosing, nullcontext, suppress
 from signal import SIGINT
 from typing import TypeVar
 
@@ -16,14 +16,7 @@ from rich.live import Live
 import perdure
 from perdure.cli import files, hosting, options, rendering, screen
 from perdure.cli.hosting import DETACH, Signalled, Signals
-from perdure.cli.options import (
-    NO_CHOICES,
-    Choices,
-    Continued,
-    Json,
-    Latest,
-    MaxCost,
-)
+from perdure.cli.options import NO_CHOICES, Choices, Continued, Json, Latest, MaxCost
 from perdure.cli.rendering import Renderer
 from perdure.errors import InvalidRequest
 from perdure.tools import permissions
@@ -36,7 +29,6 @@ _LOOK_FOR_WORKERS_EVERY = 2
 _LOOK_AT_CHILDREN_EVERY = 0.25
 _WAIT_FOR_THE_CHECK = 15
 
-CHOICES = "[y]es, [n]o and why, or [a]lways in this turn"
 _told_of_the_sandbox: set[str] = set()
 
 
@@ -99,9 +91,7 @@ async def _start(client: perdure.Client, request: TurnRequest, latest: bool) -> 
 
 async def _stay(request: TurnRequest, latest: bool, json: bool) -> int:
     signals = Signals(detaches=True)
-    async with AsyncExitStack() as stack:
-        with signals.interruptible():
-            client = await stack.enter_async_context(hosting.working(model=request.model))
+    async with signals.opening(hosting.working(model=request.model)) as client:
         return await follow(client, await _start(client, request, latest), signals, json=json)
 
 
@@ -110,10 +100,7 @@ async def _detach(request: TurnRequest, latest: bool, json: bool) -> int:
         turn = await _start(client, request, latest)
         if request.until or request.protect or client.settings.until or client.settings.protect:
             turn = await _with_its_check_tried(client, turn)
-    if json:
-        screen.as_json(turn)
-    else:
-        screen.result(turn.id)
+    screen.report(turn, json, turn.id)
     if turn.status == "failed" and turn.check is None:
         rendering.show_ending(turn)
         return 1
@@ -304,7 +291,7 @@ async def show_wait(client: perdure.Client, turn: Turn) -> None:
 def wait_prompt(turn: Turn) -> tuple[str, str]:
     """What is asked, and how to answer."""
     if turn.approvals:
-        return "Allow it? ", CHOICES
+        return "Allow it? ", "[y]es, [n]o and why, or [a]lways in this turn"
     return "Your answer", ""
 
 

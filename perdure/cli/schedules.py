@@ -75,21 +75,13 @@ async def list_(*, tenant: Tenant = None, paging: Paging = FIRST_PAGE, json: Jso
     """List schedules, newest first."""
     async with _connect(tenant) as client:
         page = await client.schedules.page(limit=paging.limit, after=paging.after)
-    if json:
-        screen.as_json(page)
-    elif page.items:
-        rows = (
-            [
-                *map(screen.text, (each.name, _next(each)[0])),
-                _result(each.runs[0]) if each.runs else Text(),
-                screen.text(headline(each.message)),
-            ]
-            for each in page.items
-        )
-        screen.table(["SCHEDULE", "NEXT", "LAST", "TASK"], rows)
-        options.say_if_more(page.next)
-    else:
-        screen.note("There are no schedules.")
+    columns: screen.Columns[Schedule] = {
+        "SCHEDULE": lambda each: each.name,
+        "NEXT": lambda each: _next(each)[0],
+        "LAST": lambda each: _result(each.runs[0]) if each.runs else "",
+        "TASK": lambda each: headline(each.message),
+    }
+    screen.listing(page, json, columns, "There are no schedules.")
 
 
 @app.command(sort_key=3)
@@ -105,12 +97,7 @@ async def show(name: Name, /, *, tenant: Tenant = None, json: Json = False) -> N
     screen.fields({**shown, "next": "; ".join(_next(schedule)), "failing": failing})
     zone = ZoneInfo(schedule.timezone)
     rows = [
-        [
-            screen.text(_moment(run.due_at.astimezone(zone))),
-            screen.text((run.turn and run.turn.turn_id) or ""),
-            _result(run),
-            screen.text(_said(run)),
-        ]
+        (_moment(run.due_at.astimezone(zone)), (run.turn and run.turn.turn_id) or "", _result(run), _said(run))
         for run in schedule.runs
     ]
     if rows:
@@ -122,7 +109,7 @@ async def pause(name: Name, /, *, tenant: Tenant = None, json: Json = False) -> 
     """Start no more of its turns, until it is resumed."""
     async with _connect(tenant) as client:
         schedule = await client.schedules.pause(name)
-    screen.as_json(schedule) if json else screen.result("Paused.")
+    screen.report(schedule, json, "Paused.")
 
 
 @app.command(sort_key=5)
@@ -130,7 +117,7 @@ async def resume(name: Name, /, *, tenant: Tenant = None, json: Json = False) ->
     """Let it go on with its next time."""
     async with _connect(tenant, works=True) as client:
         schedule = await client.schedules.resume(name)
-    screen.as_json(schedule) if json else screen.result(f"Resumed. It is next due {_next(schedule)[0]}.")
+    screen.report(schedule, json, f"Resumed. It is next due {_next(schedule)[0]}.")
 
 
 @app.command(sort_key=6)
@@ -153,7 +140,7 @@ async def delete(name: Name, /, *, tenant: Tenant = None, json: Json = False) ->
     """Delete a schedule. Its turns stay."""
     async with _connect(tenant) as client:
         await client.schedules.delete(name)
-    screen.as_json({"deleted": name}) if json else screen.result("Deleted.")
+    screen.report({"deleted": name}, json, "Deleted.")
 
 
 @asynccontextmanager

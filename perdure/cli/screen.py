@@ -7,11 +7,12 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+import termios
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from markdown_it import MarkdownIt
 from pydantic import BaseModel, JsonValue
@@ -21,7 +22,11 @@ from rich.segment import Segment
 from rich.table import Column, Table
 from rich.text import Text
 
-from perdure.types.turns import Turn
+from perdure.types.turns import Page, Turn
+
+_T = TypeVar("_T")
+Columns = dict[str, Callable[[_T], object]]
+"""Each heading of a list, with the function that gives an item's cell."""
 
 stdout = sys.stdout
 """The real one, even while what tools print is sent elsewhere."""
@@ -65,6 +70,14 @@ def as_json(value: BaseModel | JsonValue) -> None:
     print(json.dumps(data, indent=2), file=stdout, flush=True)
 
 
+def report(value: BaseModel | JsonValue, json: bool, said: str) -> None:
+    """Print a command's result: `value` as JSON for a script, or else what is `said` of it."""
+    if json:
+        as_json(value)
+    else:
+        result(said)
+
+
 def command(words: str, *ids: str) -> str:
     """A perdure command that can be pasted into the shell that ran this one."""
     found = shutil.which("perdure")
@@ -80,14 +93,27 @@ def offer(commands: dict[str, str]) -> None:
         err.print(Text.assemble((f"  {purpose:<{width}}  ", "dim"), text(line, "cyan")), soft_wrap=True)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[Text]]) -> None:
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a table. Only the last column is shortened to fit, so that ids stay whole."""
     columns = [*(Column(each, no_wrap=True) for each in headings[:-1]), Column(headings[-1])]
     grid = Table(*columns, box=None, pad_edge=False, header_style="dim")
-    for *cells, last in rows:
-        last.no_wrap = True
-        grid.add_row(*cells, last)
+    for row in rows:
+        cells = [each if isinstance(each, Text) else text(each) for each in row]
+        cells[-1].no_wrap = True
+        grid.add_row(*cells)
     out.print(grid)
+
+
+def listing(page: Page[_T], json: bool, columns: Columns[_T], if_empty: str) -> None:
+    if json:
+        as_json(page)
+        return
+    if page.items:
+        table(list(columns), ([cell(item) for cell in columns.values()] for item in page.items))
+    else:
+        note(if_empty)
+    if page.next:
+        note(f"There are more: add --after {page.next}")
 
 
 def fields(values: dict[str, RenderableType | None]) -> None:
@@ -123,6 +149,13 @@ def age(moment: datetime) -> str:
 
 def can_ask() -> bool:
     return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def agrees(question: str) -> bool:
+    """Ask the person at the terminal. What they typed before the question is no answer to it."""
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)
+    err.print(f"{question} [y/N] ", style="bold", end="")
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 class _LeftHeading(Heading):

@@ -207,14 +207,12 @@ async def erase(name: str, /, *, yes: Annotated[bool, Parameter(alias="-y", help
     """
     async with hosting.connect() as client:
         tenant = client.tenant(name)
-        if not yes and not screen.can_ask():
-            raise InvalidRequest("An erasure cannot be undone, and there is no terminal to ask at. Add --yes.")
-        if (
-            not yes
-            and screen.err.input(f"Erase everything of {name}, with its folder? Type its name: ").strip() != name
-        ):
-            screen.note("Nothing was erased.")
-            return 1
+        if not yes:
+            if not screen.can_ask():
+                raise InvalidRequest("An erasure cannot be undone, and there is no terminal to ask at. Add --yes.")
+            if screen.err.input(f"Erase everything of {name}, with its folder? Type its name: ").strip() != name:
+                screen.note("Nothing was erased.")
+                return 1
         had_any = await tenant.erase()
     done = "Erased. Temporal removes the histories within a minute or so."
     screen.result(done if had_any else f"Nothing is stored for {name}, so nothing was erased.")

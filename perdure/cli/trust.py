@@ -4,8 +4,6 @@ import json
 import os
 import re
 import shlex
-import sys
-import termios
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -42,10 +40,8 @@ def trust(
     names = [entry.name for entry in risky]
     if (shared := _readable_shared_file()) and _offer(shared, yes=yes, again=True):
         names.append(shared.name)
-    if json:
-        screen.as_json({"folder": str(_root()), "trusted": [*names]})
-    else:
-        screen.result("This folder's settings are trusted until they change." if names else "Nothing here needs trust.")
+    said = "This folder's settings are trusted until they change." if names else "Nothing here needs trust."
+    screen.report({"folder": str(_root()), "trusted": [*names]}, json, said)
 
 
 def require(*, offer: bool = False) -> None:
@@ -113,15 +109,9 @@ def _obtain(risky: list[Entry], *, yes: bool) -> None:
             "Nothing was run: this folder's settings are not trusted, and there is no terminal to ask at. "
             "Run `perdure trust` here. In a script, run `perdure trust --yes` or set PERDURE_TRUST=1."
         )
-    if not (yes or _agrees("Trust this folder?")):
+    if not (yes or screen.agrees("Trust this folder?")):
         raise SettingsError("Nothing was run. To ignore them, run perdure from elsewhere with PERDURE_WORKSPACE set.")
     _remember(_root(), mark)
-
-
-def _agrees(question: str) -> bool:
-    termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed before the question is no answer to it
-    screen.err.print(f"{question} [y/N] ", style="bold", end="")
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 # A project's `.mcp.json` was written for other programs. So perdure works without it, if it is unwanted or unreadable.
@@ -169,5 +159,5 @@ def _offer(shared: Path, *, yes: bool, again: bool) -> bool:
         yours = [f"your ${variable}" for variable, value in secrets.items() if value in given]
         variables = f", with {', '.join([*server.env, *yours])}" * bool(server.env or yours)
         screen.note(f"  {name}: {redact(f'{runs}{variables}', [*server.secrets, *found.secrets])}", "")
-    _remember(shared, f"{(answer := yes or _agrees('Use them?'))} {digest(text)}")
+    _remember(shared, f"{(answer := yes or screen.agrees('Use them?'))} {digest(text)}")
     return answer

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from json import dumps, loads
 from typing import Annotated, Literal, get_args
@@ -71,45 +70,28 @@ class Selection(Filters):
         statuses = [each for each in eligible if each in self.status or not self.status]
         if not statuses:
             raise InvalidRequest(f"--status: this is only for turns that are {' or '.join(eligible)}.")
-        pages = [await self.page(client, statuses, 500, None)]
-        while pages[-1].next:
-            pages.append(await self.page(client, statuses, 500, pages[-1].next))
-        return [turn for page in pages for turn in page.items]
+        return [turn async for turn in options.every(functools.partial(self.page, client, statuses))]
 
 
 NO_FILTERS, NO_SELECTION = Filters(), Selection()
 
 
-async def _apply_to_each(action: Callable[[str], Awaitable[Turn]], turns: Sequence[Turn]) -> list[Turn]:
-    """Do `action` to each turn, and give the results. One that has moved on does not hold up the others."""
-    done = []
-    for turn in turns:
-        try:
-            done.append(await action(turn.id))
-        except Conflict as error:
-            screen.problem(str(error))
-    return done
-
-
-def _table(turns: Sequence[Turn]) -> None:
-    columns = {
-        "TURN": [screen.text(turn.id) for turn in turns],
-        "STATUS": [screen.status(turn) for turn in turns],
-        "AGE": [screen.text(screen.age(turn.created_at)) for turn in turns],
-        "COPY": [screen.text(_copy_of(turn) or "") for turn in turns],
-        "TASK": [screen.text(turn.title) for turn in turns],
+def _list(page: Page[Turn], json: bool) -> None:
+    columns: screen.Columns[Turn] = {
+        "TURN": lambda turn: turn.id,
+        "STATUS": screen.status,
+        "AGE": lambda turn: screen.age(turn.created_at),
+        "COPY": _copy_of,
+        "TASK": lambda turn: turn.title,
     }
-    if not any(turn.isolated for turn in turns):
+    if not any(turn.isolated for turn in page.items):
         del columns["COPY"]
-    if turns:
-        screen.table(list(columns), zip(*columns.values(), strict=True))
-    else:
-        screen.note("No turns match.")
+    screen.listing(page, json, columns, "No turns match.")
 
 
-def _copy_of(turn: Turn) -> str | None:
+def _copy_of(turn: Turn) -> str:
     if (copy := turn.isolated) is None:
-        return None
+        return ""
     base = f"from {copy.base.branch or copy.base.commit[:8]}" if copy.base else ""
     return ", ".join(filter(None, [base, files.work_of(copy), files.fate_of(copy)]))
 
@@ -128,12 +110,7 @@ Always = Annotated[bool, Parameter(help="Give calls like this one the same answe
 async def list_(*, filters: Filters = NO_FILTERS, paging: Paging = FIRST_PAGE, json: Json = False) -> None:
     """List turns, newest first."""
     async with hosting.connect() as client:
-        page = await filters.page(client, filters.status, paging.limit, paging.after)
-    if json:
-        screen.as_json(page)
-    else:
-        _table(page.items)
-        options.say_if_more(page.next)
+        _list(await filters.page(client, filters.status, paging.limit, paging.after), json)
 
 
 @app.command(sort_key=2)
@@ -157,15 +134,12 @@ async def attach(turn: TurnId, /, *, json: Json = False) -> int:
     """
     trust.require()
     signals = Signals(detaches=True)
-    async with AsyncExitStack() as stack:
-        with signals.interruptible():
-            async with hosting.connect() as client:
-                found = await _latest_retry(client, await client.turn(turn))
-                model = await client.model_of(found.id)
-            goes_on = found.status in ("queued", "running") or (found.status == "waiting" and screen.can_ask())
-            client = await stack.enter_async_context(
-                hosting.working(turns_model=model) if goes_on else hosting.connect()
-            )
+    with signals.interruptible():
+        async with hosting.connect() as client:
+            found = await _latest_retry(client, await client.turn(turn))
+            model = await client.model_of(found.id)
+    goes_on = found.status in ("queued", "running") or (found.status == "waiting" and screen.can_ask())
+    async with signals.opening(hosting.working(turns_model=model) if goes_on else hosting.connect()) as client:
         return await follow(client, found, signals, json=json)
 
 
@@ -177,10 +151,10 @@ async def wait(*turns: Annotated[str, Parameter(help="The turns' ids.")], json: 
     async with hosting.connect() as client:
         found = [await _latest_retry(client, await client.turn(each)) for each in dict.fromkeys(turns)]
         found = [await _settled(client, each) for each in found]
-    if json:
-        screen.as_json(found[0] if len(turns) == 1 else Page(items=found, next=None))
+    if json and len(turns) == 1:
+        screen.as_json(found[0])
     else:
-        _table(found)
+        _list(Page(items=found, next=None), json)
     return next(filter(None, (rendering.EXIT_CODES[each.status] for each in found)), 0)
 
 
@@ -201,10 +175,8 @@ async def stop(*turns: TurnIds, chosen: Selection = NO_SELECTION, json: Json = F
     async with hosting.connect() as client:
         if len(turns) == 1 and chosen == NO_SELECTION:
             stopped = await client.stop(turns[0])
-            if json:
-                screen.as_json({"stopped": stopped})
-            else:
-                screen.result("Stopped. The work so far is kept." if stopped else "The turn had already ended.")
+            said = "Stopped. The work so far is kept." if stopped else "The turn had already ended."
+            screen.report({"stopped": stopped}, json, said)
             return 0
 
         async def stop_one(turn_id: str) -> Turn:
@@ -270,7 +242,7 @@ async def retry(
         raise InvalidRequest("--from-step takes exactly one turn's id.")
     async with hosting.connect() as client:
         plan = None if from_step is None else await client.plan(turns[0], "retry", step=from_step, keep=keep)
-        if plan and not files.agrees(plan, turns[0], yes=yes, dry_run=chosen.dry_run, json=json):
+        if plan and not files.Review(keep=keep, yes=yes, dry_run=chosen.dry_run, json=json).agrees(plan, turns[0]):
             return int(not chosen.dry_run)
         action = functools.partial(
             client.retry,
@@ -372,10 +344,8 @@ async def stop_command(
     """Stop a command that a turn started in the background."""
     async with hosting.connect() as client:
         stopped = await client.stop_command(turn, command)
-    if json:
-        screen.as_json(stopped)
-    else:
-        screen.result("It was told to stop, but has not yet." if stopped.running else "The command has ended.")
+    said = "It was told to stop, but has not yet." if stopped.running else "The command has ended."
+    screen.report(stopped, json, said)
     return int(stopped.running)
 
 
@@ -391,14 +361,16 @@ async def _each(
     needs_worker: bool = True,
 ) -> int:
     """Do `action` to the chosen turns, and report it. The exit code is 1 if any turn refused."""
-    turns = await chosen.turns(client, ids, eligible)
-    done = turns if chosen.dry_run else await _apply_to_each(action, turns)
+    turns, done = await chosen.turns(client, ids, eligible), []
+    for turn in turns:
+        try:
+            done.append(turn if chosen.dry_run else await action(turn.id))
+        except Conflict as error:  # One that has moved on does not hold up the others.
+            screen.problem(str(error))
     if json and len(ids) == 1 and done:
         screen.as_json(done[0])
-    elif json:
-        screen.as_json(Page(items=done, next=None))
-    elif done or not turns:
-        _table(done)
+    elif json or done or not turns:
+        _list(Page(items=done, next=None), json)
     if chosen.dry_run:
         screen.note(f"A dry run: {screen.count(len(done), 'turn')} chosen, and nothing changed.")
     elif done:
@@ -409,10 +381,7 @@ async def _each(
 
 
 async def _confirm(client: perdure.Client, turn: Turn, said: str, json: bool) -> None:
-    if json:
-        screen.as_json(turn)
-    else:
-        screen.result(said)
+    screen.report(turn, json, said)
     if not turn.end_reason:
         await hosting.warn_if_no_worker(client, turn.id)
 

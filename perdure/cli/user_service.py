@@ -42,7 +42,7 @@ def install(
     files = _files()
     if only_print:
         text = "\n".join(f"# {path}\n{text}" for path, text in files.items())
-        screen.as_json({str(path): text for path, text in files.items()}) if json else screen.result(text)
+        screen.report({str(path): text for path, text in files.items()}, json, text)
         return
     for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,7 +65,7 @@ def install(
             f"It runs only while you are logged in, until: sudo loginctl enable-linger {getpass.getuser()}", "yellow"
         )
     screen.note("While a project has work, its terminal's keys are kept in a file that only you can read.")
-    screen.as_json({"installed": [*map(str, files)]}) if json else screen.result("Installed.")
+    screen.report({"installed": [*map(str, files)]}, json, "Installed.")
 
 
 @app.command(sort_key=2)
@@ -80,7 +80,7 @@ def uninstall(*, json: Json = False) -> None:
         path.unlink()
     unfinished.forget_secrets()
     said = "Uninstalled." if removed else "The service was not installed."
-    screen.as_json({"removed": [*map(str, removed)]}) if json else screen.result(said)
+    screen.report({"removed": [*map(str, removed)]}, json, said)
 
 
 @app.command(sort_key=3)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import acp
@@ -13,7 +14,7 @@ from acp import schema
 
 import perdure
 from perdure.attachments import Attachment
-from perdure.cli import rendering, screen
+from perdure.cli import options, rendering, screen
 from perdure.cli.run import Follower, first_of, is_for_the_user
 from perdure.errors import Conflict, NotFound, Unavailable
 from perdure.tools.base import traits_of
@@ -66,10 +67,8 @@ class Session:
 
     async def load(self) -> None:
         """Show the conversation so far. An unfinished turn is then followed, and any open approval is asked again."""
-        pages = [await self._client.turns(conversation_id=self._id)]
-        while pages[-1].next:
-            pages.append(await self._client.turns(conversation_id=self._id, after=pages[-1].next))
-        for turn in reversed([turn for page in pages for turn in page.items if not turn.ephemeral]):
+        turns = options.every(partial(self._client.turns, conversation_id=self._id))
+        for turn in reversed([turn async for turn in turns if not turn.ephemeral]):
             if turn.has_message:
                 request = await self._client.request_of(turn.id)
                 await self._send(schema.UserMessageChunk(content=_text(request.message), message_id=turn.id))
@@ -269,10 +268,8 @@ class Session:
         path, old, new = (arguments.get(name) for name in (traits.path, traits.old, traits.new))
         if isinstance(path, str):
             path = str(self._client.settings.workspace / (turn.workspace or "") / path)
-            shown |= {
-                "locations": [schema.ToolCallLocation(path=path)],
-                "title": f"{call.tool} {arguments[traits.path]}",
-            }
+            shown["locations"] = [schema.ToolCallLocation(path=path)]
+            shown["title"] = f"{call.tool} {arguments[traits.path]}"
             if isinstance(old, str) and isinstance(new, str):
                 call.diff = schema.FileEditToolCallContent(path=path, old_text=old, new_text=new)
                 shown["content"] = [call.diff]
