@@ -44,6 +44,16 @@ async def test_an_undo_shows_its_plan_needs_a_yes_and_says_what_is_left(project,
     assert [*tree(project.folder)] == ["mine"]
 
 
+async def test_a_yes_typed_before_the_plan_was_shown_does_not_agree_to_it(project, client, model, terminal):
+    turn = await job(client, model, "touch a")
+    undo = terminal("turns", "undo", turn.id)
+    undo.types("y")
+    await undo.sees("Go ahead?")
+    undo.types("n")
+
+    assert await undo.exit_code() == 1 and [*tree(project.folder)] == ["a"]
+
+
 async def test_chat_undoes_a_command_once_the_plan_has_been_seen(project, client, model, terminal):
     model.script(call("shell", command="touch a"), say("Done."))
     chat = terminal("chat")
