@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,8 +18,12 @@ MCP_FILE = ".mcp.json"
 _HAS_A_SETTING = re.compile(r"^\s*(export\s+)?(PERDURE|TEMPORAL)_", re.MULTILINE | re.IGNORECASE)
 
 
+def config_home(environment: Mapping[str, str] = os.environ) -> Path:
+    return Path(environment.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+
+
 def user_file() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "perdure", "perdure.toml")
+    return config_home() / "perdure/perdure.toml"
 
 
 def projects(start: Path) -> list[Path]:

@@ -56,6 +56,10 @@ class TurnFiles:
         return root_of(self.settings, self.plan)
 
     @property
+    def owner(self) -> Owner:
+        return "turn", self.turn_id
+
+    @property
     def private(self) -> list[str]:
         """The paths that snapshots leave out: perdure's own, tenants' and credentials. So no apply writes to them."""
         settings, tenants = self.settings, self.workspace / TENANTS_FOLDER
@@ -80,10 +84,7 @@ class TurnFiles:
         lock = files.copy_root(self.settings, self.plan.copy_id or "").with_name("lock")
         if (root or self.root) == self.workspace:
             lock = self.repository.with_suffix(".files")
-        with (
-            locked(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH),
-            Objects.open(self.repository) as objects,
-        ):
+        with locked(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH), Objects.open(self.repository) as objects:
             yield objects
 
     def read(self, fn: Callable[Concatenate[Transaction, _P], _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:

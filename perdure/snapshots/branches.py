@@ -75,9 +75,8 @@ class Branch:
 
     def submodules(self) -> list[str]:
         """List the submodules, whose files and commits a branch of this repository cannot hold."""
-        rows = (
-            line.split(maxsplit=3) for line in os.fsdecode(self.job.git("ls-tree", "-r", "-z", self.tip)).split("\0")
-        )
+        lines = os.fsdecode(self.job.git("ls-tree", "-r", "-z", self.tip)).split("\0")
+        rows = (line.split(maxsplit=3) for line in lines)
         return [row[3] for row in rows if row[:1] == [_SUBMODULE]]
 
     def _rewrite(self, commit: str, parents: list[_Rewritten], theirs: dict[str, _File]) -> _Rewritten:

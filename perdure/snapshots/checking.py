@@ -24,7 +24,7 @@ def changes(turn: TurnFiles, old: str, new: str) -> list[Change]:
     with turn.open() as objects:
         if turn.plan.copy_id:
             Copy(turn, objects).fetch(old, new)
-        objects.pin(("turn", turn.turn_id), *filter(objects.has, [old]))
+        objects.pin(turn.owner, *filter(objects.has, [old]))
         return _changes(objects, old, new)
 
 
@@ -37,7 +37,7 @@ def unchecked(turn: TurnFiles, objects: Objects, writes: Sequence[Change] | None
     copy = Copy(turn, objects)
     copy.fetch(check.snapshot, merged := copy.state().snapshot or check.snapshot)
     if writes is not None:
-        now = scanning.take(objects, turn.workspace, turn.private, ("turn", turn.turn_id)).id
+        now = scanning.take(objects, turn.workspace, turn.private, turn.owner).id
         merged = edit_tree(objects, now, {path: new for path, _, new in writes})
     paths = [clean(each.path) for each in _changes(objects, check.snapshot, merged) if not each.omission]
     return f"These differ from the files that passed the check: {headline(', '.join(paths), 500)}" if paths else None
@@ -46,7 +46,7 @@ def unchecked(turn: TurnFiles, objects: Objects, writes: Sequence[Change] | None
 def version(turn: TurnFiles, base: str, snapshot: str) -> str:
     """Name the files as they now are. What git ignores counts too, and so do installed packages."""
     with turn.open() as objects:
-        scan = scanning.take(objects, turn.root, turn.private, ("turn", turn.turn_id))
+        scan = scanning.take(objects, turn.root, turn.private, turn.owner)
         left_out = inventory.take(objects, turn.root, scan, turn.private, None)
         objects.flush()
         since = base if objects.has(base) else None

@@ -28,6 +28,7 @@ from perdure.snapshots.objects import (
     compare_trees,
     is_folder,
     mark,
+    users_environment,
     write_atomically,
 )
 from perdure.snapshots.repository import Repository
@@ -47,7 +48,7 @@ UNPREPARED = "unprepared"
 """The file beside a copy that says that `setup` has yet to run in it. It holds the key of that command."""
 
 REBUILT = (
-    "[perdure] Your private copy of the workspace was rebuilt. It has every finished step's files{commits}. Running "
+    "Your private copy of the workspace was rebuilt. It has every finished step's files{commits}. Running "
     "commands are gone, and so are your changes to what git ignores, such as packages that you installed, and any "
     "uncommitted changes to files over 20 MiB."
 )
@@ -132,7 +133,7 @@ class Copy:
             return ours.tree_of_files()
         bubblewrap = sandbox.find_bubblewrap(turn.settings.bwrap_binary)
         settings = turn.settings.model_copy(update={"bwrap_binary": bubblewrap, "allowed_hosts": []})
-        launch = sandbox.confine(settings, turn.root, id, repository.environment())
+        launch = sandbox.confine(settings, turn.root, id, users_environment())
         argv = [*launch.argv, "/bin/sh", "-c", _WRITE_TREE, paths.GIT]
         done = subprocess.run(argv, env=launch.environment, input="", capture_output=True, text=True, errors="replace")
         sandbox.forget(settings, id)
@@ -211,8 +212,7 @@ class Copy:
         commits = self._count_commits() if self.repository else state.commits
         turn.write(copies.recount, self.id, self._count_files(snapshot), commits)
         if not (state.base and snapshot == state.base.snapshot and not commits):
-            told = REBUILT.format(commits=" and commits" if self.repository else ", but not your commits")
-            turn.write(steering.tell, turn.turn_id, told, secrets.token_hex(8))
+            self._tell(REBUILT.format(commits=" and commits" if self.repository else ", but not your commits"))
 
     def _build(self, snapshot: str, state: CopyRow | None) -> None:
         """Make the folder anew, with the commits that `state` has. With none, it has the original's."""
@@ -235,10 +235,7 @@ class Copy:
         if lacking and self.repository:
             self.repository.check_out(each.path for each in lacking)
         if missed := [each.path for each in lacking if _is_missed(each) and not os.path.lexists(root / each.path)]:
-            told = (
-                f"[perdure] Your copy of the workspace lacks these, which the user has: {cut(', '.join(missed), 1000)}"
-            )
-            turn.write(steering.tell, turn.turn_id, clean(told), secrets.token_hex(8))
+            self._tell(f"Your copy of the workspace lacks these, which the user has: {cut(', '.join(missed), 1000)}")
 
     def _borrow(self, state: CopyRow | None, git_folders: Sequence[str]) -> bool:
         """Give a new folder its original's history, if that is here."""
@@ -275,10 +272,13 @@ class Copy:
             changes = disk.plan(self.objects, root, self._between(at, head))
         except FileConflict as conflict:
             changes = self._between(self.scan(), head)
-            told = f"[perdure] Another worker changed {conflict.named} at the same time, and its version stands. "
-            told += "Check that your latest changes are there."
-            self.turn.write(steering.tell, self.turn.turn_id, told, secrets.token_hex(8))
+            what = f"Another worker changed {conflict.named} at the same time, and its version stands."
+            self._tell(f"{what} Check that your latest changes are there.")
         disk.write(self.objects, root, changes, careful=False)
+
+    def _tell(self, news: str) -> None:
+        """Have the model told at its next step."""
+        self.turn.write(steering.tell, self.turn.turn_id, clean(f"[perdure] {news}"), secrets.token_hex(8))
 
     def _between(self, old: str | None, new: str) -> list[Change]:
         return [change for change in compare_trees(self.objects, old, new) if not change.omission]

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 from perdure.errors import Conflict, ConsentNeeded
 from perdure.settings import Settings
 from perdure.snapshots import TurnFiles, collect, diffs, plans, root_of, writing
-from perdure.snapshots.copies import Copy, bring_up
+from perdure.snapshots.copies import bring_up
 from perdure.snapshots.objects import NoSnapshot, edit_tree, locked
 from perdure.snapshots.plans import ELSEWHERE, Planner, Request
 from perdure.store import Store, copies, workers
@@ -62,13 +62,14 @@ class History:
             if not any(each.has_changed for each in calls):
                 return found
             with turn.open() as objects:
-                here = [each for each in plans.at_hand(turn, objects, calls) if each.has_changed and each.span.after]
+                at_hand = plans.at_hand(turn, objects, calls)
+                here = [each for each in at_hand if each.has_changed and each.span.after]
                 changes = [change for each in here for change in plans.changes_of(objects, each)]
                 left_out = [change for each in here for change in plans.left_out_by(objects, each)]
                 shown = {
                     "files": diffs.file_diffs(objects, diffs.net(objects, changes), with_patches=with_patches),
                     "left_out": diffs.left_out([*changes, *left_out]),
-                    "gaps": found.gaps + [ELSEWHERE] * (plans.at_hand(turn, objects, calls) != calls),
+                    "gaps": found.gaps + [ELSEWHERE] * (at_hand != calls),
                 }
             return _with_steps(found.model_copy(update=shown), calls)
 
@@ -183,7 +184,7 @@ def _planning(turn: TurnFiles, request: Request) -> Iterator[Planner]:
 def _carry_out(planner: Planner, plan: FilePlan, then: Callable[[Transaction], _T]) -> _T:
     """Write the plan, and record it in one transaction with `then`. A copy's folder follows what is recorded."""
     turn, objects, action, key = planner.turn, planner.objects, planner.request.action, secrets.token_hex(8)
-    copy, head = Copy(turn, objects) if turn.plan.copy_id else None, planner.head
+    copy, head = planner.copy if turn.plan.copy_id else None, planner.head
     if copy and planner.copy_writes:
         head = edit_tree(objects, head, {path: new for path, _, new in planner.copy_writes})
         objects.pin(copy.owner, head)

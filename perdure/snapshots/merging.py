@@ -25,7 +25,7 @@ def plan(turn: TurnFiles, objects: Objects, since: str, changes: Sequence[Change
     if common := _merged_commit(turn, objects):
         for path in clashing:
             ours[path] = ours[path]._replace(old=_in_commit(turn, objects, common, ours[path]))
-    now = scanning.take(objects, turn.workspace, turn.private, ("turn", turn.turn_id)).id
+    now = scanning.take(objects, turn.workspace, turn.private, turn.owner).id
     theirs = {each.path: each for each in compare_trees(objects, since, now) if not each.omission}
     by_job, by_user = _renames(objects, ours.values()), _renames(objects, theirs.values())
     for path in clashing:
@@ -65,7 +65,6 @@ def _renames(objects: Objects, changes: Iterable[Change]) -> dict[str, str]:
     """Map each file that has moved to its new name, as git would tell from their contents."""
     old, new = disk.sparse_trees(objects, [each for each in changes if not (each.old and each.new)])
     objects.flush()
-    words = objects.git("diff-tree", "-r", "-z", "--find-renames", "--diff-filter=R", "--name-status", old, new).split(
-        b"\0"
-    )
-    return dict(zip(map(os.fsdecode, words[1::3]), map(os.fsdecode, words[2::3]), strict=True))
+    listed = objects.git("diff-tree", "-r", "-z", "--find-renames", "--diff-filter=R", "--name-status", old, new)
+    words = os.fsdecode(listed).split("\0")
+    return dict(zip(words[1::3], words[2::3], strict=True))

@@ -15,6 +15,7 @@ import stat
 import struct
 import subprocess
 import tempfile
+import threading
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -24,7 +25,7 @@ from typing import IO, Any, Literal, NamedTuple, get_args
 
 from perdure.errors import Conflict
 from perdure.text import digest, headline
-from perdure.tools.paths import GIT
+from perdure.tools.paths import GIT, GIT_VARIABLES
 from perdure.types.snapshots import Omission
 
 BARE_ENVIRONMENT = {
@@ -48,6 +49,12 @@ _OMISSIONS: tuple[Omission, ...] = get_args(Omission)
 
 class NoSnapshot(Conflict):
     """A snapshot cannot be taken, or is not here."""
+
+
+def users_environment() -> dict[str, str]:
+    """Give the variables by which git finds the user's settings, and no program that a job can write."""
+    theirs = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL") if name in os.environ}
+    return theirs | GIT_VARIABLES | {"GIT_OPTIONAL_LOCKS": "0"}
 
 
 def git(*arguments: str | Path, input: bytes | IO[bytes] = b"", env: Mapping[str, str] = BARE_ENVIRONMENT) -> bytes:
@@ -183,13 +190,11 @@ class Objects:
 
     @cached_property
     def _checker(self) -> Pipes:
-        return start_git(self._stack, ["--git-dir", str(self.folder), "cat-file", "--batch-check"], BARE_ENVIRONMENT)[
-            1:
-        ]
+        return start_git(self._stack, "--git-dir", self.folder, "cat-file", "--batch-check")
 
     @cached_property
     def _reader(self) -> Pipes:
-        return start_git(self._stack, ["--git-dir", str(self.folder), "cat-file", "--batch"], BARE_ENVIRONMENT)[1:]
+        return start_git(self._stack, "--git-dir", self.folder, "cat-file", "--batch")
 
     @cached_property
     def _spool(self) -> IO[bytes]:
@@ -199,9 +204,9 @@ class Objects:
 
 
 def start_git(
-    stack: ExitStack, arguments: list[str], env: Mapping[str, str]
-) -> tuple[subprocess.Popen[bytes], IO[bytes], IO[bytes]]:
-    """Start a git that answers question after question, and give it with its input and its output."""
+    stack: ExitStack, *arguments: str | Path, env: Mapping[str, str] = BARE_ENVIRONMENT, timeout: float | None = None
+) -> Pipes:
+    """Start a git that answers question after question, and give its input and its output."""
     pipe = subprocess.PIPE
     try:
         process = subprocess.Popen([GIT, *arguments], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=env)
@@ -209,8 +214,13 @@ def start_git(
         raise NoSnapshot("Snapshots need git. Install it.") from None
     stack.enter_context(process)
     stack.callback(process.kill)
+    if timeout:
+        watchdog = threading.Timer(timeout, process.kill)
+        watchdog.daemon = True
+        watchdog.start()
+        stack.callback(watchdog.cancel)
     assert process.stdin and process.stdout
-    return process, process.stdin, process.stdout
+    return process.stdin, process.stdout
 
 
 def _entry_header(kind: int, size: int) -> bytes:

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from perdure.errors import Conflict, InvalidRequest
@@ -25,7 +26,6 @@ from perdure.snapshots.objects import (
 )
 from perdure.snapshots.repository import Repository
 from perdure.snapshots.skipping import checkout_of
-from perdure.store.schema import CopyRow
 from perdure.text import clean, cut, digest
 from perdure.turns import files
 from perdure.turns.files import RecordedCall, Timeline
@@ -138,9 +138,9 @@ class Planner:
 
     def _replay_applied(self, changes: list[Change]) -> None:
         """Plan the same for the workspace, as far as it has been given these changes."""
-        if not changes or not (applied := self._copy_state().applied):
+        if not changes or not (applied := self.copy.state().applied):
             return
-        Copy(self.turn, self.objects).fetch(applied)
+        self.copy.fetch(applied)
         entries = {}
         for path, hops in disk.by_path(each for each in changes if not each.omission).items():
             entry = entry_at(self.objects, applied, path)
@@ -158,27 +158,27 @@ class Planner:
         if self.request.branch is not None:
             self._branch(self.request.branch)
             return
-        if self._copy_state().snapshot and turn.root.is_dir() and turn.read(files.is_idle, turn.turn_id):
+        if self.copy.state().snapshot and turn.root.is_dir() and turn.read(files.is_idle, turn.turn_id):
             self._catch_up()
         else:
             self.gaps = gaps(self.timeline, [each for each in self.timeline.calls if not each.span.after])
-        calls, state = turn.read(files.of_conversation, turn.turn_id), self._copy_state()
+        calls, state = turn.read(files.of_conversation, turn.turn_id), self.copy.state()
         if not (state.applied and state.snapshot):
             return
-        Copy(turn, self.objects).fetch(state.applied, state.snapshot)
+        self.copy.fetch(state.applied, state.snapshot)
         calls = [each for each in calls if each.has_changed and not each.undone]
         self.calls = [each for each in calls if not each.is_applied]
         made = [(each, changes_of(self.objects, each)) for each in at_hand(turn, self.objects, calls)]
         self._carry_over(state.applied, state.snapshot, made)
-        if state.base and (job := Copy(turn, self.objects).repository):
+        if state.base and (job := self.copy.repository):
             self._list_commits(job, job.find("HEAD"), state.base)
 
     def _branch(self, name: str) -> None:
-        turn, copy = self.turn, Copy(self.turn, self.objects)
+        turn, copy = self.turn, self.copy
         if self.request.keep:
             raise InvalidRequest("keep: a branch has all the job's changes. Leave out either keep or branch.")
         turn.read(files.check_quiet, turn.turn_id)
-        head, base, job = self._catch_up(), self._copy_state().base, copy.repository
+        head, base, job = self._catch_up(), self.copy.state().base, copy.repository
         if not (base and job):
             fix = "It must begin in this release, in a repository's top on this machine, and not as a tenant's."
             raise Conflict(f"The job's copy lacks the workspace's history. {fix} A plain apply brings its changes.")
@@ -196,7 +196,7 @@ class Planner:
     def _list_commits(self, job: Repository, tip: str, base: Base) -> None:
         lines = job.own_commits(tip, base.commit, "--oneline", "--max-count=100")
         self._commits = [cut(clean(line), 200) for line in lines]
-        for ref in Copy(self.turn, self.objects).commits_aside():
+        for ref in self.copy.commits_aside():
             name = ref.removeprefix("refs/").removeprefix("heads/")
             fetch = clean(shlex.join(["git", "fetch", str(job.top), f"{ref}:refs/heads/{name}"]))
             self.skipped[name] = f"it is another branch of the job's, which `{fetch}` brings"
@@ -247,7 +247,7 @@ class Planner:
     def _stand_in(self, made: RecordedCall) -> str:
         turn, earlier = self.turn, made.undone and made.undone.snapshot
         self.stand_in = self.stand_in or earlier or self.head
-        self.stand_in = self.stand_in or scanning.take(self.objects, turn.root, turn.private, ("turn", turn.turn_id)).id
+        self.stand_in = self.stand_in or scanning.take(self.objects, turn.root, turn.private, turn.owner).id
         return self.stand_in
 
     def _less_others(self, made: RecordedCall, changes: list[Change], others: list[RecordedCall]) -> list[Change]:
@@ -266,7 +266,7 @@ class Planner:
         """Pick the calls that the workspace has. Older releases recorded only the snapshot that was applied."""
         if not made or made[0][0].span.at:
             return [(each, changes) for each, changes in made if each.is_applied]
-        applied, calls = self._copy_state().applied, self.turn.read(files.of_conversation, self.turn.turn_id)
+        applied, calls = self.copy.state().applied, self.turn.read(files.of_conversation, self.turn.turn_id)
         until = next((each.started_at for each in calls if applied in (each.span.before, each.span.after)), 0)
         had = {each.call.key for each in calls if each.started_at <= until and each.span.before != applied}
         return [(each, changes) for each, changes in made if each.is_applied or each.call.key in had]
@@ -282,14 +282,14 @@ class Planner:
         self.gaps.append(f"{went} To go back: git switch {before.branch or f'--detach {before.commit}'}")
         return True
 
-    def _copy_state(self) -> CopyRow:
-        return Copy(self.turn, self.objects).state()
+    @cached_property
+    def copy(self) -> Copy:
+        return Copy(self.turn, self.objects)
 
     def _catch_up(self) -> str:
         """Snapshot the copy as it is, since the last call's snapshot may have failed."""
-        copy = Copy(self.turn, self.objects)
-        head = copy.record(copy.bring_up().snapshot, copy.scan())
-        copy.record_commits()
+        head = self.copy.record(self.copy.bring_up().snapshot, self.copy.scan())
+        self.copy.record_commits()
         return head
 
     # What is left alone.
@@ -396,6 +396,7 @@ def left_out_by(objects: Objects, made: RecordedCall) -> list[Change]:
 
 
 def at_hand(turn: TurnFiles, objects: Objects, calls: list[RecordedCall]) -> list[RecordedCall]:
+    """Pick the calls whose snapshots this home has, or can get from the store."""
     if turn.plan.copy_id:
         Copy(turn, objects).fetch(*(id for each in calls for id in each.snapshots))
     return [each for each in calls if all(map(objects.has, each.snapshots))]

@@ -135,7 +135,7 @@ class Recording:
 
     def _inventory(self, objects: Objects, scan: Scan, path: str | None) -> str | None:
         if id := inventory.take(objects, self._turn.root, scan, self._turn.private, path):
-            objects.pin(("turn", self._turn.turn_id), id)
+            objects.pin(self._turn.owner, id)
         return id
 
     def _written_late(self, changes: list[Change]) -> Iterator[str]:
@@ -151,8 +151,8 @@ class Recording:
     def _look(self, objects: Objects, known: Scan | None, path: str | None) -> Scan:
         turn = self._turn
         if known and path:
-            return scanning.retake(objects, turn.root, turn.private, known._replace(owner=("turn", turn.turn_id)), path)
-        return scanning.take(objects, turn.root, turn.private, ("turn", turn.turn_id))
+            return scanning.retake(objects, turn.root, turn.private, known._replace(owner=turn.owner), path)
+        return scanning.take(objects, turn.root, turn.private, turn.owner)
 
     def _arguments(self) -> str:
         call = self._call

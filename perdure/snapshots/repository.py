@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from perdure.snapshots.disk import MAX_FILE_BYTES
-from perdure.snapshots.objects import NoSnapshot, git
+from perdure.snapshots.objects import NoSnapshot, git, users_environment
 from perdure.snapshots.skipping import git_folders
-from perdure.tools.paths import GIT_VARIABLES, ORIGIN
+from perdure.tools.paths import ORIGIN, repository_of
 
 REMOTE = "workspace"
 """The remote from which a job fetches the user's newer commits."""
@@ -43,7 +43,7 @@ class Repository:
         return (self.own / "HEAD").is_file() and (self.common / "objects").is_dir()
 
     def git(self, *arguments: str | Path, input: bytes = b"", **variables: str) -> bytes:
-        env = environment() | variables
+        env = users_environment() | variables
         env |= {"GIT_INDEX_FILE": str(self._index)} if self._index else {}
         off = ("core.fsmonitor=false", f"core.hooksPath={os.devnull}", "core.splitIndex=false", "gc.auto=0")
         settings = (word for each in off for word in ("-c", each))
@@ -165,14 +165,6 @@ class Repository:
         ]
 
 
-def environment() -> dict[str, str]:
-    """Give the variables by which git finds the user's settings, and no program that a job can write."""
-    names = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL")
-    return (
-        {name: os.environ[name] for name in names if name in os.environ} | GIT_VARIABLES | {"GIT_OPTIONAL_LOCKS": "0"}
-    )
-
-
 def link(root: Path, original: Repository) -> None:
     """Have the copy at `root` reach its original's objects through the link beside it."""
     origin = root.with_name(ORIGIN)
@@ -211,7 +203,7 @@ def begin_afresh(root: Path, workspace: Path) -> None:
     """Commit the files once, for a workspace that is not a repository's top, is a tenant's, or is not here."""
     git("init", "-q", "--template=", "--initial-branch=main", root)
     _keep_its_settings(root)
-    top = next((each for each in workspace.parents if (each / ".git").exists()), workspace)
+    top = repository_of(workspace.parent) or workspace
     above = [each / ".gitignore" for each in reversed(workspace.parents) if each.is_relative_to(top)]
     (root / ".git/info").mkdir()
     (root / ".git/info/exclude").write_bytes(b"\n".join(path.read_bytes() for path in above if _is_plain(path)))

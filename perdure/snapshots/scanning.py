@@ -163,9 +163,8 @@ def _versions(saved: Path) -> list[Path]:
 
 def _load(saved: Path) -> Folder | None:
     for path in _versions(saved):
-        with suppress(
-            OSError, pickle.UnpicklingError, EOFError, TypeError, AttributeError, ImportError
-        ):  # another release's
+        # Another release may have saved it.
+        with suppress(OSError, pickle.UnpicklingError, EOFError, TypeError, AttributeError, ImportError):
             return Folder(*pickle.loads(path.read_bytes()))
     return None
 

@@ -20,8 +20,10 @@ from typing import IO
 from cachetools import LRUCache
 from inotify_simple import INotify, flags
 
-from perdure.snapshots.objects import BARE_ENVIRONMENT, NoSnapshot, git, start_git
+from perdure.settings.sources import config_home
+from perdure.snapshots.objects import NoSnapshot, git, start_git, users_environment
 from perdure.text import clean
+from perdure.tools.paths import repository_of
 from perdure.types.snapshots import Checkout
 
 GIT_TIMEOUT = 300
@@ -49,15 +51,14 @@ class Ignores:
     @classmethod
     def around(cls, root: Path, stack: ExitStack) -> "Ignores":
         """Find the ignore rules of the repository that holds `root`, unless it ignores all of `root`."""
-        top = next((each for each in (root, *root.parents) if os.path.lexists(each / ".git")), root)
+        top = repository_of(root) or root
         found = cls(top, stack)
         return cls(root, stack) if top != root and found.among([f"{root}/\x01"]) else found
 
     def version(self, root: Path) -> str:
         """Give a value that changes with any rule from outside `root`."""
         above = [each / ".gitignore" for each in root.parents if each.is_relative_to(self.top)]
-        config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-        return repr([self.top.as_posix(), *map(_stamp, (self._exclude, config / "git/ignore", *above))])
+        return repr([self.top.as_posix(), *map(_stamp, (self._exclude, config_home() / "git/ignore", *above))])
 
     @property
     def index_version(self) -> object:
@@ -116,15 +117,9 @@ class Ignores:
         if self._exclude.is_file():
             (empty / "info/exclude").symlink_to(self._exclude)
         # The user's own config is read, for `core.excludesFile`.
-        env = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ}
-        env |= {"PATH": BARE_ENVIRONMENT["PATH"], "GIT_FLUSH": "1", "GIT_INDEX_FILE": str(index or empty / "index")}
+        env = users_environment() | {"GIT_FLUSH": "1", "GIT_INDEX_FILE": str(index or empty / "index")}
         where = ["-C", str(self.top), "--git-dir", str(empty), "--work-tree", ".", "-c", "core.fsmonitor=false"]
-        process, questions, answers = start_git(self._stack, [*where, *arguments], env)
-        watchdog = threading.Timer(GIT_TIMEOUT, process.kill)
-        watchdog.daemon = True
-        watchdog.start()
-        self._stack.callback(watchdog.cancel)
-        return questions, answers
+        return start_git(self._stack, *where, *arguments, env=env, timeout=GIT_TIMEOUT)
 
 
 def git_folders(top: Path) -> tuple[Path, Path]:
@@ -136,7 +131,7 @@ def git_folders(top: Path) -> tuple[Path, Path]:
 
 def checkout_of(root: Path) -> Checkout | None:
     """Read where HEAD is, in the repository that holds `root`."""
-    if (top := next((each for each in (root, *root.parents) if os.path.lexists(each / ".git")), None)) is None:
+    if (top := repository_of(root)) is None:
         return None
     own, common = git_folders(top)
     head = _line(own / "HEAD")

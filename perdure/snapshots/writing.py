@@ -25,7 +25,7 @@ def write(
     """Make the changes and commit, or do neither. `commit` adds an entry with this key to the turn's journal."""
     if not changes:
         return turn.write(commit)
-    owner: Owner = ("copy", turn.plan.copy_id) if turn.plan.copy_id else ("turn", turn.turn_id)
+    owner: Owner = ("copy", turn.plan.copy_id) if turn.plan.copy_id else turn.owner
     objects.pin(owner, *disk.sparse_trees(objects, changes))
     saved = turn.repository / "journals" / f"{digest(*owner)}.json"
     saved.parent.mkdir(exist_ok=True)

@@ -112,10 +112,10 @@ def subfolder(settings: Settings, workspace: Path) -> Path:
     return settings.started_in.relative_to(top) if is_inside else Path()
 
 
-def users_skills(settings: Settings, workspace: Path) -> list[Path]:
+def users_skills(settings: Settings, workspace: Path, names: Iterable[str] = SKILL_FOLDERS) -> list[Path]:
     """List the folders of the user's own skills. Neither a service's turn nor a tenant's has them."""
     is_users = settings.is_terminal and settings.workspace / TENANTS_FOLDER not in original(settings, workspace).parents
-    return [real(path) for name in SKILL_FOLDERS if is_users and (path := Path.home() / name).is_dir()]
+    return [real(path) for name in names if is_users and (path := Path.home() / name).is_dir()]
 
 
 def hidden(settings: Settings, workspace: Path) -> list[Path]:
@@ -145,6 +145,11 @@ def read_only(settings: Settings, workspace: Path) -> list[Path]:
     # A copy's .env is neither read as settings nor applied, and git must be able to change a tracked one.
     free = workspace / ".env" if original(settings, workspace) != workspace else None
     return [path for path in found if not workspace.is_relative_to(path) and not (path == free and path.exists())]
+
+
+def repository_of(folder: Path) -> Path | None:
+    """Find the top of the git repository that holds `folder`."""
+    return next((each for each in (folder, *folder.parents) if os.path.lexists(each / ".git")), None)
 
 
 def git(folder: Path, *arguments: str) -> str:

@@ -13,7 +13,7 @@ import perdure
 from perdure.snapshots import scanning
 from perdure.snapshots.objects import Objects
 from tests.scripted_model import call
-from tests.snapshots.folders import git, job, repository, tree
+from tests.snapshots.folders import git, job, repository, tree, write
 
 EXAMPLES = int(os.environ.get("EXAMPLES", 6))
 NAMES = ["a", "b.txt", "-rf", "with space", "new\nline", 'q"\\*', "é", os.fsdecode(b"\xff"), ":(top)", "a.b"]
@@ -121,3 +121,15 @@ async def test_an_undo_to_any_step_gives_that_steps_tree_and_leaves_git_alone(pr
     loop = asyncio.get_running_loop()
     async with project.client(tools=[change], system_prompt="Work.") as client:
         await asyncio.to_thread(holds)
+
+
+def test_what_git_ignores_by_the_settings_in_git_config_global_is_left_out(tmp_path, monkeypatch):
+    write(tmp_path, {"config": f"[core]\nexcludesFile = {tmp_path}/ignore\n", "ignore": "*.private\n"})
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "config"))
+    repository(tmp_path / "project", {"a.py": "1", "notes.private": "2"})
+
+    with Objects.open(tmp_path / "snapshots.git") as objects:
+        scan = scanning.take(objects, tmp_path / "project", [], ("turn", "any"))
+
+    assert git(tmp_path / "project", "ls-files") == "a.py\n"
+    assert sorted(path for path, _ in scan.top.left_out) == [".git", "notes.private"]

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from perdure.settings import Settings
+from perdure.settings.sources import config_home
 from perdure.tools import paths
 
 _SETTING = re.compile(r"GIT_CONFIG_(COUNT|(KEY|VALUE)_\d+)")
@@ -70,12 +71,11 @@ def excludes(workspace: Path, untracked: list[Path], hidden: list[Path]) -> byte
     """Give the user's own excludes with these hidden paths added, so that no commit has their empty stand-ins."""
     patterns = []
     for path in untracked:
-        top = next((each for each in path.parents if os.path.lexists(each / ".git")), workspace)
+        top = paths.repository_of(path.parent) or workspace
         if path.is_relative_to(top):
             patterns.append(re.sub(rb"([][*?\\ ])", rb"\\\1", b"/" + bytes(path.relative_to(top))))
     scope, _, named = paths.git(workspace, "config", "--show-scope", "--path", "core.excludesFile").partition("\t")
-    usual = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "git/ignore")
-    theirs = paths.real(workspace / (named or usual))
+    theirs = paths.real(workspace / (named or config_home() / "git/ignore"))
     # A command may have made the repository, and named there a file that it cannot read.
     is_readable = scope not in ("local", "worktree") or theirs.is_relative_to(workspace)
     is_readable = is_readable and theirs.is_file() and not any(map(theirs.is_relative_to, hidden))

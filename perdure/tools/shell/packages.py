@@ -25,6 +25,7 @@ import httpx
 
 from perdure.proxies import proxy_for
 from perdure.settings import Settings
+from perdure.settings.sources import config_home
 from perdure.tools import paths
 from perdure.tools.shell import proxy
 
@@ -257,12 +258,12 @@ def _pip_files(given: Mapping[str, str]) -> list[Path]:
     """List pip's files of settings, the weakest first."""
     named = [Path(given["PIP_CONFIG_FILE"])] if given.get("PIP_CONFIG_FILE") else []
     systems = [*(each / "pip/pip.conf" for each in _system_folders(given)), Path("/etc/pip.conf")]
-    users = [Path.home() / ".pip/pip.conf", _user_folder(given) / "pip/pip.conf"]
+    users = [Path.home() / ".pip/pip.conf", config_home(given) / "pip/pip.conf"]
     return [] if named == [Path(os.devnull)] else [*systems, *users, *named]
 
 
 def _uv_files(given: Mapping[str, str]) -> list[Path]:
-    usual = [each / "uv/uv.toml" for each in (Path("/etc"), *_system_folders(given), _user_folder(given))]
+    usual = [each / "uv/uv.toml" for each in (Path("/etc"), *_system_folders(given), config_home(given))]
     return [Path(given["UV_CONFIG_FILE"])] if given.get("UV_CONFIG_FILE") else usual
 
 
@@ -272,10 +273,6 @@ def _npm_file(given: Mapping[str, str]) -> Path:
 
 def _system_folders(given: Mapping[str, str]) -> list[Path]:
     return [Path(each) for each in (given.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")]
-
-
-def _user_folder(given: Mapping[str, str]) -> Path:
-    return Path(given.get("XDG_CONFIG_HOME") or Path.home() / ".config")
 
 
 def _pip_settings(given: Mapping[str, str]) -> dict[str, str]:
