@@ -151,9 +151,10 @@ class Attempt:
     async def _with_notes(self) -> "Attempt":
         """Add the notes of the folders in which the last reply's calls have worked, unless the model has them."""
         settings, messages = self.services.settings, self.messages
-        if not (touched := notes.touched(settings, root := root_of(settings, self.plan), messages)):
+        if not (named := notes.named_paths(messages)):
             return self
-        told = await in_thread(lambda: notes.on_arrival(settings, root, touched, self.plan.system_prompt, messages))
+        root = root_of(settings, self.plan)
+        told = await in_thread(lambda: notes.on_arrival(settings, root, named, self.plan.system_prompt, messages))
         return replace(self, new=[*self.new, Message(role="user", content=told)]) if told else self
 
     async def _screened(self) -> "Attempt":

@@ -553,17 +553,14 @@ class Client:
 
     async def overwrite(self, turn_id: str, approval_id: str) -> Overwrite:
         """Show what a file tool that waits for this approval would change, by the file as this machine has it."""
-        from perdure.tools.files import overwrite, preview_edit
+        from perdure.tools.files import preview
 
         asked = await self._store.read(waits.open_approval, await self._turn_id(turn_id), approval_id)
-        traits, given = traits_of(asked.tool), asked.arguments
+        traits = traits_of(asked.tool)
         if not (traits.path and traits.new):
             raise NotFound(f"Turn {turn_id!r} has no change to a file that waits for the approval {approval_id!r}.")
-        file = (self.settings, await self._files(turn_id).folder(), str(given.get(traits.path)))
-        if traits.old:
-            change = (str(given.get(traits.old)), str(given.get(traits.new)), _is_true(given.get("replace_all")))
-            return await asyncio.to_thread(preview_edit, *file, *change)
-        return await asyncio.to_thread(overwrite, *file, str(given.get(traits.new)))
+        folder = await self._files(turn_id).folder()
+        return await asyncio.to_thread(preview, self.settings, folder, traits, asked.arguments)
 
     # The deployment as a whole, or all of one tenant.
 
@@ -792,13 +789,6 @@ def _file_request(action: Action, step: int | None, keep: Sequence[str], branch:
     with checking():
         given = {"action": action, "keep": keep, "branch": branch}
         return TypeAdapter(Request).validate_python(given)._replace(step=step)
-
-
-def _is_true(argument: JsonValue) -> bool:
-    """Read a flag as its tool will, which also takes "true" or 1."""
-    with suppress(ValueError):
-        return TypeAdapter(bool).validate_python(argument)
-    return False
 
 
 def _limits(given: Mapping[str, float | None]) -> dict[str, Any]:

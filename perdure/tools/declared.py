@@ -2,17 +2,17 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import JsonValue, TypeAdapter, ValidationError
+from pydantic import JsonValue, TypeAdapter
 from pydantic_core import from_json
 
-from perdure.errors import explain
-from perdure.text import clean, cut
-from perdure.tools.base import Tool, ToolContext, TransientError, Wait, describe, is_transient
+from perdure.text import clean
+from perdure.tools.base import Tool, ToolContext, Wait
 from perdure.tools.builtin import LONGEST_TASK
-from perdure.tools.function import mend
+from perdure.tools.function import mend, why_invalid
 from perdure.types.agents import FINAL_ANSWER, AgentSpec
 from perdure.types.messages import ToolResult, ToolSpec
 from perdure.types.schemas import violation
@@ -78,13 +78,8 @@ class Output:
     @property
     def _is_object(self) -> bool:
         """Providers want a plain object at the top of a tool's schema."""
-        return self.schema.get("type") == "object" and not self.schema.keys() & {
-            "anyOf",
-            "oneOf",
-            "allOf",
-            "not",
-            "enum",
-        }
+        is_compound = self.schema.keys() & {"anyOf", "oneOf", "allOf", "not", "enum"}
+        return self.schema.get("type") == "object" and not is_compound
 
     def _unwrapped(self, arguments: str) -> Any:
         given = json.loads(arguments)
@@ -97,20 +92,19 @@ class Output:
 
     def _valid(self, value: Any) -> str:
         text = clean(json.dumps(value, ensure_ascii=False))
-        try:
-            if self.adapter:
-                self.adapter.validate_json(text)
-        except Exception as error:  # A user's validator may raise anything.
-            if is_transient(error):
-                raise TransientError(describe(error)) from None
-            raise ValueError(
-                cut(explain(error) if isinstance(error, ValidationError) else describe(error), 2000)
-            ) from None
         if self.adapter is None:
             if problem := violation(self.schema, value):
                 raise ValueError(problem)
             return text
-        return _with_defaults(self.adapter, text)
+        try:
+            parsed = self.adapter.validate_json(text)
+        except Exception as error:
+            raise ValueError(why_invalid(error)) from None
+        # As the type writes it, with its defaults, if that reads back the same. A validator may keep changing a value.
+        with suppress(ValueError):
+            written = self.adapter.dump_json(parsed, by_alias=True, round_trip=True, warnings=False).decode()
+            return written if self.adapter.validate_json(written) == parsed else text
+        return text
 
 
 def delegate_among(agents: dict[str, AgentSpec]) -> ToolSpec:
@@ -123,13 +117,3 @@ def delegate_among(agents: dict[str, AgentSpec]) -> ToolSpec:
     }
     description = f"Give a task to another agent, and get its answer. It sees only this text. The agents:{listed}"
     return ToolSpec.model_validate({"name": "delegate", "description": description, "parameters": parameters})
-
-
-def _with_defaults(adapter: TypeAdapter[Any], text: str) -> str:
-    """As the type writes it, if that reads back the same. A validator may change a value each time that it runs."""
-    value = adapter.validate_json(text)
-    try:
-        written = adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False).decode()
-        return written if adapter.validate_json(written) == value else text
-    except ValueError:
-        return text

@@ -123,12 +123,9 @@ class FunctionTool(Tool, Generic[_P, _R]):
     def check(self, arguments: str) -> str | None:
         try:
             self._parse(arguments)
-        except Exception as error:  # A user's validator may raise anything.
-            if is_transient(error):
-                raise TransientError(describe(error)) from None
-            problem = explain(error) if isinstance(error, ValidationError) else describe(error)
+        except Exception as error:
             names = ", ".join(_parameter(field) for field in self._arguments.model_fields) or "no arguments"
-            return f"Wrong arguments: {cut(problem, 2000)}. {self.name} takes: {names}."
+            return f"Wrong arguments: {why_invalid(error)}. {self.name} takes: {names}."
         return None
 
     def completed(self, arguments: str) -> str:
@@ -180,6 +177,13 @@ def built_in(traits: Traits) -> Callable[[FunctionTool[_P, _R]], FunctionTool[_P
         return made
 
     return enter
+
+
+def why_invalid(error: Exception) -> str:
+    """Say why a validation failed. A user's validator may raise anything, and a network's error is tried again."""
+    if is_transient(error):
+        raise TransientError(describe(error)) from None
+    return cut(explain(error) if isinstance(error, ValidationError) else describe(error), 2000)
 
 
 def _as_result(value: object) -> ToolResult:

@@ -32,18 +32,21 @@ def at_the_start(settings: Settings, root: Path, workspace: Path, start: Path) -
     return "\n\n".join([_FOLLOW, *found]) if found else ""
 
 
-def touched(settings: Settings, root: Path, messages: Sequence[Message]) -> list[Path]:
-    """List the folders with notes below `root`, above the paths that the last reply's calls name."""
+def named_paths(messages: Sequence[Message]) -> list[str]:
+    """List what may be a path in the calls of the last reply."""
     last = next((each for each in reversed(messages) if each.role == "assistant"), None)
-    named = (root / path for call in (last and last.tool_calls) or () for path in _paths_in(call.function))
+    return [path for call in (last and last.tool_calls) or () for path in _paths_in(call.function)]
+
+
+def on_arrival(settings: Settings, root: Path, named: list[str], prompt: str, messages: Sequence[Message]) -> str:
+    """Give the notes of the folders on the way to these paths, less those that the model has.
+
+    So notes that a summary has replaced come again.
+    """
     view = paths.View(settings, root)
-    inside = (view.on_disk(Path(os.path.normpath(path))) for path in named)
-    inside = (path for path in inside if os.path.lexists(path))
-    return [folder for path in inside for folder in _down_to(root, path)[1:] if _has_notes(folder)]
-
-
-def on_arrival(settings: Settings, root: Path, folders: list[Path], prompt: str, messages: Sequence[Message]) -> str:
-    """Give these folders' notes, less those that the model has. So one that a summary has replaced comes again."""
+    inside = filter(os.path.lexists, (view.on_disk(Path(os.path.normpath(root / path))) for path in named))
+    if not (folders := [folder for path in inside for folder in _down_to(root, path)[1:] if _has_notes(folder)]):
+        return ""
     known = "\n".join([prompt, *(each.content for each in messages if each.content.startswith(_ARRIVED))])
     unknown = [each for each in dict.fromkeys(folders) if not any(_tag(each / name, root) in known for name in NAMES)]
     files = _read(Workspace(settings, root), unknown, settings.secrets) if unknown else {}

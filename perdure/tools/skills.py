@@ -54,11 +54,8 @@ class Skill:
 
 def find_skills(settings: Settings, workspace: Path, tenant: str | None = None) -> list[Skill]:
     """List a turn's skills. The project's come before the user's, and the first of a name counts."""
-    files = (
-        (each, project)
-        for folder, project in _places(settings, workspace, tenant, paths.SKILL_FOLDERS)
-        for each in _skill_files(folder)
-    )
+    places = _places(settings, workspace, tenant, paths.SKILL_FOLDERS)
+    files = ((each, project) for folder, project in places for each in _skill_files(folder))
     return _distinct(_read(path, path.parent.name, project) for path, project in files)
 
 
@@ -152,7 +149,7 @@ def _places(
         with suppress(ToolError):  # a link that leads out of the project is not walked
             (project := Workspace(settings, workspace)).locate(str(folder))
             yield folder, project
-    yield from ((Path.home() / name, None) for name in names if settings.is_terminal and not tenant)
+    yield from ((folder, None) for folder in paths.users_skills(settings, workspace, names) if not tenant)
 
 
 def _skill_files(folder: Path) -> list[Path]:

@@ -62,7 +62,10 @@ class Toolbox:
             from perdure.tools.mcp import server
 
             self._servers = [server.Server(name, config, settings) for name, config in configs.items()]
-        # A server's tools are not known until it is up, and it may be down.
+        self._check_names(settings)
+
+    def _check_names(self, settings: Settings) -> None:
+        """Refuse a setting that names no tool. A server may be down, so any name with its prefix passes."""
         prefixes = tuple(server.prefix for server in self._servers)
         if taken := [name for name in self._tools if name.startswith(prefixes)]:
             raise SettingsError(f"The name {taken[0]!r} belongs to an MCP server. Rename the tool or the server.")

@@ -4,11 +4,12 @@ import hashlib
 import io
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, NamedTuple, Self, TextIO
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, JsonValue, TypeAdapter
 
 from perdure.attachments import Attachment, may_be_image_or_pdf, tool_result
 from perdure.errors import Conflict
@@ -17,7 +18,6 @@ from perdure.text import clean, encoding_of, redact
 from perdure.threads import in_thread
 from perdure.tools.base import PAGE, Seen, ToolContext, ToolError, Traits, is_kept
 from perdure.tools.files import edits
-from perdure.tools.files.edits import compared
 from perdure.tools.files.workspace import Workspace, regular
 from perdure.tools.function import built_in, tool
 from perdure.tools.shell import commands
@@ -27,9 +27,8 @@ from perdure.types.turns import Overwrite
 LONGEST_LINE = 20_000
 """A longer line counts as several, so that an offset can reach every part of it."""
 LARGEST_EDIT = 20_000_000
-LOG_TAIL = 100
-
 LARGEST_COMPARED = 200_000
+LOG_TAIL = 100
 
 
 class Version(BaseModel, frozen=True):
@@ -116,12 +115,11 @@ file, use edit_file."""
     with workspace.plain_errors(path):
         real = await in_thread(lambda: _make_way(workspace, path))
         async with edits.locked(real):
-            stored = await in_thread(lambda: _bytes(real, path)) if real.exists() else b""
-            before = edits.as_utf8(stored)
+            before, encoding = await in_thread(lambda: _load(real, path)) if real.exists() else (b"", None)
             data = edits.in_style_of(before, content)
             if before and before != data:
                 _require_seen(path, before, await Version.recall(context.seen, _key(real)), context)
-            await in_thread(lambda: edits.save(real, path, edits.encoded_like(stored, data)))
+            await in_thread(lambda: edits.save(real, path, data, encoding))
             await Version.of(data).remember(context.seen, _key(real))
     kept = ", with the line endings and byte order mark that it had" * (data != content.encode())
     old, new = (redact(each.decode("utf-8-sig", "replace"), context.settings.secrets) for each in (before, data))
@@ -148,12 +146,12 @@ replace_all, every match is replaced, even one inside a longer word."""
     with workspace.plain_errors(path):
         real = await in_thread(lambda: workspace.existing(path, writing=True))
         async with edits.locked(real):
-            before = edits.as_utf8(stored := await in_thread(lambda: _bytes(real, path)))
+            before, encoding = await in_thread(lambda: _load(real, path))
             known = await Version.recall(context.seen, _key(real))
             data, where = await in_thread(
                 lambda: edits.replace(before, old, new, everywhere=replace_all, path=path, secrets=secrets)
             )
-            await in_thread(lambda: edits.save(real, path, edits.encoded_like(stored, data)))
+            await in_thread(lambda: edits.save(real, path, data, encoding))
             # An edit needs no read, since it replaces only what it quotes. But it shows the model nothing else.
             if known and not known.unread and known.digest == Version.of(before).digest:
                 await Version(digest=Version.of(data).digest, read_in=known.read_in).remember(context.seen, _key(real))
@@ -178,7 +176,7 @@ def _read(real: Path, path: str, first: int, limit: int | None) -> tuple[_Page, 
     """Read a page and the file's version from the same bytes. A file that is too large to change has no version."""
     size = regular(real, path).st_size
     with real.open("rb") as file:
-        data = edits.as_utf8(stored := file.read(LARGEST_EDIT + 1 if size <= LARGEST_EDIT else 8192))
+        data, _ = edits.as_utf8(stored := file.read(LARGEST_EDIT + 1 if size <= LARGEST_EDIT else 8192))
     if b"\0" in data[:8192]:
         raise ToolError(f"{path} is a binary file of {size:,} bytes. Only text, images and PDFs can be read.")
     if size > LARGEST_EDIT:
@@ -225,10 +223,10 @@ def _make_way(workspace: Workspace, path: str) -> Path:
     return real
 
 
-def _bytes(real: Path, path: str) -> bytes:
+def _load(real: Path, path: str) -> tuple[bytes, str | None]:
     if regular(real, path).st_size > LARGEST_EDIT:
         raise ToolError(f"{path} is larger than {LARGEST_EDIT:,} bytes, the limit for a change. Use a command.")
-    return real.read_bytes()
+    return edits.as_utf8(real.read_bytes())
 
 
 def _require_seen(path: str, present: bytes, known: Version | None, context: ToolContext) -> None:
@@ -260,26 +258,31 @@ def _key(real: Path) -> str:
     return clean(str(real))
 
 
-def overwrite(settings: Settings, root: Path, path: str, content: str) -> Overwrite:
-    """Work out what a `write_file` would do, for whoever approves it. No file is read that tools may not read."""
+def preview(settings: Settings, root: Path, traits: Traits, arguments: Mapping[str, JsonValue]) -> Overwrite:
+    """Work out what a write or an edit would change, for whoever approves it. It reads only what tools may read."""
+    path, old, new = (str(arguments.get(name or "")) for name in (traits.path, traits.old, traits.new))
+    secrets, where = settings.secrets, None
     try:
         before = _present_bytes(Workspace(settings, root), path)
-    except ToolError as error:
-        raise Conflict(f"What it overwrites cannot be shown: {error}") from None
-    old = redact((before or b"").decode(errors="replace"), settings.secrets)
-    return Overwrite(is_new=before is None, lines=compared(old, edits.in_style_of(before or b"", content).decode()))
-
-
-def preview_edit(settings: Settings, root: Path, path: str, old: str, new: str, everywhere: bool) -> Overwrite:
-    """Work out the same for an `edit_file`."""
-    try:
-        if (before := _present_bytes(Workspace(settings, root), path)) is None or not old:
+        if not traits.old:
+            after = edits.in_style_of(before or b"", new).decode()
+        elif before is None or not old:
             raise ToolError(f"{path} does not exist." if old else "old is empty.")
-        after, where = edits.replace(before, old, new, everywhere=everywhere, path=path, secrets=settings.secrets)
+        else:
+            everywhere = _is_true(arguments.get("replace_all"))
+            edited, where = edits.replace(before, old, new, everywhere=everywhere, path=path, secrets=secrets)
+            after = redact(edited.decode(errors="replace"), secrets)
     except ToolError as error:
-        raise Conflict(redact(f"What it changes cannot be shown: {error}", settings.secrets)) from None
-    texts = (redact(each.decode(errors="replace"), settings.secrets) for each in (before, after))
-    return Overwrite(is_new=False, lines=compared(*texts), where=where)
+        raise Conflict(redact(f"What it changes cannot be shown: {error}", secrets)) from None
+    lines = edits.compared(redact((before or b"").decode(errors="replace"), secrets), after)
+    return Overwrite(is_new=before is None, lines=lines, where=where)
+
+
+def _is_true(argument: JsonValue) -> bool:
+    """Read a flag as its tool will, which also takes "true" or 1."""
+    with suppress(ValueError):
+        return TypeAdapter(bool).validate_python(argument)
+    return False
 
 
 def _present_bytes(workspace: Workspace, path: str) -> bytes | None:
@@ -288,7 +291,6 @@ def _present_bytes(workspace: Workspace, path: str) -> bytes | None:
     with workspace.plain_errors(path):
         if not (real := workspace.locate(path)).exists():
             return None
-        regular(real, path)
-        if real.stat().st_size > LARGEST_COMPARED:
+        if regular(real, path).st_size > LARGEST_COMPARED:
             raise ToolError(f"{path} has over {LARGEST_COMPARED:,} bytes.")
-        return edits.as_utf8(real.read_bytes())
+        return _load(real, path)[0]

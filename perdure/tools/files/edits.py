@@ -17,14 +17,14 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from perdure.text import cut, decode, encoding_of, redact
+from perdure.text import cut, redact
 from perdure.tools.base import ToolError
 from perdure.tools.files.workspace import regular
 
 MOST_PLACES = 20
 DIFF_LINES = 12
 _MOST_COMPARED = 5000
-
+_UTF16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 LOCK_SECONDS = 30
 
 
@@ -36,10 +36,7 @@ def replace(data: bytes, old: str, new: str, *, everywhere: bool, path: str, sec
     unseen = [each.span() for secret in secrets for each in re.finditer(re.escape(secret.encode()), data)]
 
     def is_seen(match: re.Match[bytes]) -> bool:
-        """Whether the match is outside any secret.
-
-        The model was shown [redacted] there, so one inside is an accident.
-        """
+        """Whether the match is outside any secret. The model saw [redacted] there, so one inside is an accident."""
         return not any(start < match.end() and match.start() < end for start, end in unseen)
 
     def matches(position: int = 0) -> Iterator[re.Match[bytes]]:
@@ -67,18 +64,12 @@ def replace(data: bytes, old: str, new: str, *, everywhere: bool, path: str, sec
     return bytes(edited), f"in {count:,} places, " * (count > 1) + f"at {_places(data, starts)}"
 
 
-def as_utf8(data: bytes) -> bytes:
-    """Give a UTF-16 file's bytes in UTF-8, with their mark, and any other file's as they are."""
-    with suppress(UnicodeDecodeError):
-        return decode(data, "strict").encode("utf-8-sig") if encoding_of(data) == "utf-16" else data
-    return data
-
-
-def encoded_like(stored: bytes, data: bytes) -> bytes:
-    """Undo `as_utf8` for the new bytes of a file that had these."""
-    if as_utf8(stored) == stored:
-        return data
-    return data.decode().encode("utf-16-le" if stored.startswith(codecs.BOM_UTF16_LE) else "utf-16-be")
+def as_utf8(stored: bytes) -> tuple[bytes, str | None]:
+    """Give a UTF-16 file's bytes in UTF-8, with their mark, and its encoding. Any other file's stay as they are."""
+    if encoding := _UTF16.get(stored[:2]):
+        with suppress(UnicodeDecodeError):
+            return stored.decode(encoding).encode(), encoding
+    return stored, None
 
 
 def in_style_of(before: bytes, content: str) -> bytes:
@@ -176,8 +167,9 @@ async def locked(real: Path) -> AsyncIterator[None]:
         os.close(folder)
 
 
-def save(real: Path, path: str, data: bytes) -> None:
+def save(real: Path, path: str, data: bytes, encoding: str | None) -> None:
     """Write atomically, unless a new file could not have the old one's links, owner or mount."""
+    data = data.decode().encode(encoding) if encoding else data
     before = regular(real, path) if os.path.lexists(real) else None
     if before and not (os.access(real, os.W_OK) and before.st_mode & 0o222):
         raise ToolError(f"{path} is read-only.")

@@ -27,6 +27,7 @@ _PRIVATE = "settings or state, which tools may not touch"
 _SECRET = "a file of secrets, which tools may not touch"
 
 _NOT_A_PATH = re.compile(r"""^\s|\s$|[\n\\]|^(["'`]).*\1$|^\w+://|^([A-Za-z]:|~[\w.-]+|\$[A-Z_]+|\$\{\w+\}|%\w+%)/""")
+"""Quotes, a variable, a scheme, a drive or a backslash, which something else would have resolved."""
 
 
 @dataclass
@@ -60,11 +61,8 @@ class Workspace:
         self._private_inside = tuple(_prefix(path).casefold() for path in private if path not in self.root.parents)
         self._inside = _prefix(self.root)
         self._scratch = (_prefix(self._tmp),) if self._tmp else ()
-        self._writable = (
-            self._inside,
-            *self._scratch,
-            *(_prefix(paths.real(path)) for path in settings.writable_paths),
-        )
+        extra = (_prefix(paths.real(path)) for path in settings.writable_paths)
+        self._writable = (self._inside, *self._scratch, *extra)
         self._readable = (*self._writable, *(_prefix(paths.real(path)) for path in settings.read_paths))
 
     @classmethod
@@ -78,9 +76,8 @@ class Workspace:
         with self.plain_errors(path):
             real = self._resolve(path)
         if (refusal := self._refusal(real)) == _OUTSIDE:
-            raise ToolError(
-                f"{path} is {refusal}, which is {sandbox.seen_at(self._settings, self.root)}.{self._hint(path)}"
-            )
+            root = sandbox.seen_at(self._settings, self.root)
+            raise ToolError(f"{path} is {refusal}, which is {root}.{self._hint(path)}")
         if refusal:
             raise ToolError(f"{path} is {refusal}.")
         if self._sandbox_id and _prefix(real).startswith(self._scratch):
@@ -97,7 +94,7 @@ class Workspace:
 
     def check_new(self, path: str, real: Path) -> None:
         """Refuse to create what is more likely a slip than a name."""
-        if is_garbled(path):
+        if _NOT_A_PATH.search(path):
             advice = "Give a plain path, with / between folders, and no quotes, variables or outer spaces."
             raise ToolError(f"{path!r} was not created. {advice}{self._hint(path)}")
         first_new = _first_missing(real)
@@ -226,11 +223,6 @@ def regular(real: Path, path: str) -> os.stat_result:
     if not stat.S_ISREG(status.st_mode):
         raise ToolError(f"{path} is not a regular file.")
     return status
-
-
-def is_garbled(path: str) -> bool:
-    """Whether it has quotes, a variable, a scheme, a drive or a backslash, which something else would have resolved."""
-    return bool(_NOT_A_PATH.search(path))
 
 
 def folded(name: str) -> str:

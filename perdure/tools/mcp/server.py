@@ -27,9 +27,8 @@ from perdure.tools import paths
 from perdure.tools.base import Ask, Tool, ToolContext, ToolError, TransientError, describe
 from perdure.tools.mcp import ServerSettings
 from perdure.tools.mcp.elicitation import Calls, Reply, login_command
-from perdure.tools.mcp.oauth import Account
 from perdure.tools.mcp.tool import McpTool, Unanswered, as_told
-from perdure.tools.mcp.transport import Transport, http_answers
+from perdure.tools.mcp.transport import Account, Transport, http_answers
 from perdure.tools.shell import sandbox
 from perdure.types.messages import ToolResult, ToolSpec
 
@@ -78,10 +77,7 @@ class Server:
 
     async def start(self) -> None:
         self._task = self._task or asyncio.create_task(self._stay_connected())
-        try:
-            async with asyncio.timeout(START_TIMEOUT):
-                await self._tried.wait()
-        except TimeoutError:
+        if not await _comes(self._tried, START_TIMEOUT):
             logger.warning("The MCP server %s is slow to start. Its tools will be offered once it is up.", self.name)
 
     async def aclose(self) -> None:
@@ -102,9 +98,7 @@ class Server:
             self._listed.clear()
             self._changed.set()
         if self._client:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(REFRESH_TIMEOUT):
-                    await self._listed.wait()
+            await _comes(self._listed, REFRESH_TIMEOUT)
             self._listed.set()
 
     async def call(self, name: str, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
@@ -204,9 +198,7 @@ class Server:
     async def _connected(self) -> mcp.Client | None:
         if not self._client:
             self._needed.set()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(min(START_TIMEOUT, self.config.timeout / 2)):
-                    await self._up.wait()
+            await _comes(self._up, min(START_TIMEOUT, self.config.timeout / 2))
         if self._is_signed_out and not self._client:
             raise AuthorizationRequiredError
         return self._client
@@ -238,9 +230,7 @@ class Server:
             self._reported = problem
             self._tried.set()
             pause = 0.25 if clock() - began > LONGEST_PAUSE else min(pause * 2, LONGEST_PAUSE)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await self._needed.wait()
+            await _comes(self._needed, pause)
 
     async def _hold_connection(self) -> None:
         self._lost.clear()
@@ -332,6 +322,14 @@ class _Other:
     keeper: asyncio.Task[None]
     calls: int = 0
     used_at: float = 0
+
+
+async def _comes(event: asyncio.Event, seconds: float) -> bool:
+    """Wait for an event, and say whether it came in time."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            return await event.wait()
+    return False
 
 
 def _identity(folder: Path) -> tuple[Path, int]:

@@ -5,18 +5,16 @@ import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-import jsonschema
-import referencing
 from mcp import types
 
 from perdure.attachments import Attachment, tool_result
-from perdure.text import clean, cut, redact
+from perdure.text import clean, redact
 from perdure.tools.base import CHECK_FIRST, Tool, ToolContext, TransientError
 from perdure.tools.function import mend
 from perdure.types.messages import ToolResult
+from perdure.types.schemas import violation
 
 
 class Unanswered(Exception):
@@ -42,20 +40,12 @@ class McpTool(Tool):
             return f"Wrong arguments: invalid JSON: {error}."
         if not isinstance(parsed, dict):
             return "Wrong arguments: give a JSON object."
-        # A schema that is itself broken says nothing about the arguments. The server will judge them.
-        with suppress(Exception):
-            if problem := jsonschema.exceptions.best_match(self._validator.iter_errors(parsed)):
-                return f"Wrong arguments: {problem.json_path}: {cut(problem.message, 500)}."
-        return None
-
-    @cached_property
-    def _validator(self) -> jsonschema.protocols.Validator:
         schema = self.spec.parameters
         # Unknown arguments are wrong, unless the schema lists none, or may be naming more in one of its parts.
         if "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "if"}:
             schema = {"additionalProperties": False, **schema}
-        # With a registry of its own, a validator does not fetch the URLs that a schema refers to.
-        return jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry())
+        problem = violation(schema, parsed)
+        return problem and f"Wrong arguments: {problem}."
 
     async def _call(self, arguments: str, context: ToolContext) -> ToolResult:
         arguments = self._mended(arguments)

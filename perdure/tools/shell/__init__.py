@@ -79,10 +79,12 @@ Once a sandbox has got in the way, ask for the hosts that it refused, or else se
     listed = commands.record(command, context) if background and (folder.exists() or not context.resumed) else None
     is_sandboxed = context.settings.approval == "sandbox" and not unsandboxed
     if not context.resumed:
-        launch = await in_thread(lambda: _prepare(context, is_sandboxed, hosts or []))
         timeout = timeout or (LONGEST if background else DEFAULT_TIMEOUT)
         try:
+            launch = await in_thread(lambda: _prepare(context, is_sandboxed, hosts or []))
             _launch(folder, command, timeout, context, background=background, launch=launch)
+        except SettingsError as error:
+            raise ToolError(f"The command did not run: {error}") from None
         except OSError as error:
             raise ToolError(f"The command did not run: perdure could not start it ({error.strerror}).") from None
     if (folder / "running").exists():
@@ -135,15 +137,10 @@ def _noted(result: ToolResult, note: str, **changes: str) -> ToolResult:
 def _prepare(context: ToolContext, is_sandboxed: bool, hosts: list[str]) -> sandbox.Launch:
     settings = context.settings
     environment = {name: value for name, value in without_our_own(settings).items() if name not in _WAYS_TO_THE_USER}
-    try:
-        environment |= sandbox.mark(settings, context.sandbox_id)
-        if is_sandboxed:
-            return sandbox.confine(settings, context.workspace, context.sandbox_id, environment, hosts)
-        return sandbox.unconfined(settings, context.workspace, environment)
-    except SettingsError as error:
-        raise ToolError(f"The command did not run: {error}") from None
-    except OSError as error:
-        raise ToolError(f"The command did not run: perdure could not start it ({error.strerror}).") from None
+    environment |= sandbox.mark(settings, context.sandbox_id)
+    if is_sandboxed:
+        return sandbox.confine(settings, context.workspace, context.sandbox_id, environment, hosts)
+    return sandbox.unconfined(settings, context.workspace, environment)
 
 
 async def _attach(folder: Path, context: ToolContext) -> None:
@@ -173,13 +170,7 @@ async def _attach(folder: Path, context: ToolContext) -> None:
 
 
 def _launch(
-    folder: Path,
-    command: str,
-    timeout: float,
-    context: ToolContext,
-    *,
-    background: bool,
-    launch: sandbox.Launch,
+    folder: Path, command: str, timeout: float, context: ToolContext, *, background: bool, launch: sandbox.Launch
 ) -> None:
     """Start the command, unless another attempt has.
 

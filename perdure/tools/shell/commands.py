@@ -3,7 +3,6 @@
 That is their status, their output as a terminal would show it, and a record of each that runs in the background.
 """
 
-import fcntl
 import re
 import shutil
 import time
@@ -18,6 +17,7 @@ from perdure.settings import Settings
 from perdure.text import clean, cut, digest, redact
 from perdure.tools.base import PAGE, ToolContext, calls_folder, keep
 from perdure.tools.shell import sandbox
+from perdure.tools.shell.network import is_locked
 from perdure.tools.shell.runner import PART
 from perdure.types.messages import ToolResult
 from perdure.types.turns import Command
@@ -130,21 +130,12 @@ def _output(settings: Settings, key: str, whole: bool) -> str:
 
 
 def is_running(folder: Path) -> bool:
-    return _is_locked(folder / "running") or has_left_some(folder)
+    return is_locked(folder / "running") or has_left_some(folder)
 
 
 def has_left_some(folder: Path) -> bool:
     """Say whether a sandboxed command has ended, and what it started with `&` has not."""
-    return _is_locked(folder / "left")
-
-
-def _is_locked(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except (BlockingIOError, FileNotFoundError) as error:
-        return isinstance(error, BlockingIOError)
-    return False
+    return is_locked(folder / "left")
 
 
 class _Record(BaseModel, frozen=True):

@@ -30,7 +30,8 @@ def main() -> None:
     to_proxy = _leave_a_proxy(ended, alive)
     turnstile = os.open(folder, os.O_RDONLY)
     fcntl.flock(turnstile, fcntl.LOCK_EX)
-    if not any(_join(pid, f"{folder}/{pid}") for pid in members(folder)):
+    members = (pid for pid in os.listdir(folder) if pid.isdigit() and is_locked(f"{folder}/{pid}"))
+    if not any(_join(pid, f"{folder}/{pid}") for pid in members):
         _create(bwrap)
     _listen(to_proxy, json.loads(os.environ.pop(JOB))["forwarded"])
     _leave_a_member(folder, turnstile, ended, alive)
@@ -40,11 +41,7 @@ def main() -> None:
     os.execv(bwrap, [bwrap, "--sync-fd", str(alive), *arguments])
 
 
-def members(folder: str) -> list[str]:
-    return [pid for pid in os.listdir(folder) if pid.isdigit() and _lives(f"{folder}/{pid}")]
-
-
-def _lives(path: str) -> bool:
+def is_locked(path: str | os.PathLike[str]) -> bool:
     try:
         with open(path, "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -58,7 +55,7 @@ def _join(pid: str, lock: str | None = None) -> bool:
         spaces = [os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY) for kind in ("user", "net")]
     except OSError:
         return False
-    if lock and not _lives(lock):  # so the pid may by now have been another process's
+    if lock and not is_locked(lock):  # so the pid may by now have been another process's
         return False
     for space in spaces:
         _call("setns", space, 0)
