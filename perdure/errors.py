@@ -1,20 +1,5 @@
-"""What perdure raises at its callers. The text of each error names the cause and the fix.
+"""What perdure raises at its callers. The text of each error names the cause and the fix."""
 
-PerdureError
-├── SettingsError    a setting, a settings file or a tool module is wrong
-├── InvalidRequest   an argument is wrong
-│   └── TooLarge     ... because it is past a stated limit
-├── NotFound         no such turn, conversation or approval
-├── Forbidden        this caller may not do that
-├── Conflict         the turn or conversation is not in a state that allows this
-│   ├── FileConflict ... because files have changed since, so an undo or an apply would destroy work
-│   └── ConsentNeeded ... until the caller has agreed to a plan
-├── QueueFull        too many turns are waiting, or a tenant's budget is used up
-├── NotCompleted     the turn that `Client.run` waited for ended without an answer
-└── Unavailable      Temporal, the store or an embedded part cannot be reached
-"""
-
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -29,12 +14,17 @@ if TYPE_CHECKING:
     from perdure.types.turns import Turn
 
 TOO_LARGE = "is over the limit of"
-_FOR_OPERATORS = re.compile(r"perdure [a-z]|PERDURE_|(^|\s)/\S")
-"""Marks a sentence that has a command, a setting or a path."""
 
 
 class PerdureError(Exception):
-    """The base of every error that perdure raises on purpose."""
+    """The base of every error that perdure raises on purpose.
+
+    `for_operator` is the part of its text that names a command, a setting or anything else of the deployment.
+    """
+
+    def __init__(self, message: str, *, for_operator: str = "") -> None:
+        super().__init__(f"{message} {for_operator}" if for_operator else message)
+        self._for_anyone = message
 
     def seen_by(self, reach: "Reach") -> str:
         """Return the text for that caller. An end user is told nothing of the deployment."""
@@ -42,8 +32,7 @@ class PerdureError(Exception):
             return str(self)
         if isinstance(self, Unavailable | SettingsError | QueueFull):
             return "The service cannot take this now. Try again later."
-        sentences = re.split(r"(?<=[.!?])\s+", str(self))
-        return " ".join(each for each in sentences if not _FOR_OPERATORS.search(each)) or "That did not work."
+        return self._for_anyone
 
 
 class SettingsError(PerdureError):

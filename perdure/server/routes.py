@@ -405,7 +405,7 @@ async def list_conversations(
 
     `search` finds those in which each of its words begins a word that the user or the model said, there or in a fork.
     It ignores order, case, accents and punctuation, and works in any script. Of one message, the first 5,000 different
-    words are indexed.
+    words are indexed. For an end user, only the conversation's own messages count.
     """
     return await client.conversations(**dict(filters))
 

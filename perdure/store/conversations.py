@@ -43,7 +43,7 @@ def get(tx: Transaction, id: str) -> ConversationRow:
 
 
 def missing(tx: Transaction, id: str) -> NotFound:
-    return NotFound(f"There is no conversation {tx.quoted(id)}. `perdure conversations list` shows them.")
+    return NotFound(f"There is no conversation {tx.quoted(id)}.", for_operator="`perdure conversations list` shows them.")
 
 
 def label(key: str, value: JsonValue) -> str:
@@ -148,6 +148,11 @@ def page(
         query = query.where(_c.source.not_in(["tool", "batch", "evaluation"]))
     if wanted.search:
         query = query.where(search.mentions(_c.tree, wanted.search, is_postgres=tx.is_postgres))
+    if wanted.search and tx.reach.user:  # a tree also has what was said in an operator's forks and ephemeral turns
+        is_saying = and_(turns.c.conversation_id == _c.id, turns.c.end_reason.is_(None), ~turns.c.ephemeral)
+        task = select(turns.c.task).where(is_saying, turns.c.has_message, turns.c.task.is_not(None)).limit(1)
+        heads = query.with_only_columns(_c.id, func.coalesce(task.scalar_subquery(), _c.head).label("hash"))
+        query = query.where(search.said_in(_c.id, heads, wanted.search))
     rows, next = tx.page(query, [*[_c.updated_at] * (wanted.order == "activity"), _c.number], limit, after)
     return [tx.record(ConversationRow, row) for row in rows], next
 

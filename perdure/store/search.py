@@ -14,6 +14,8 @@ from typing import Any
 from sqlalchemy import (
     ColumnElement,
     Connection,
+    Select,
+    Text,
     and_,
     cast,
     column,
@@ -22,8 +24,10 @@ from sqlalchemy import (
     func,
     literal,
     literal_column,
+    null,
     select,
     table,
+    true,
 )
 from sqlalchemy.dialects.postgresql import TSQUERY
 
@@ -92,8 +96,20 @@ def words_of(role: str, content: str) -> str | None:
 
 def mentions(tree: ColumnElement[str], text: str, *, is_postgres: bool) -> ColumnElement[bool]:
     """Test whether each word of `text` begins some word in the tree's messages."""
-    sought = [*dict.fromkeys(_words(text))][:MOST_SOUGHT]
+    sought = _sought(text)
     return and_(*(tree.in_(_trees(word, is_postgres)) for word in sought)) if sought else false()
+
+
+def said_in(id: ColumnElement[str], heads: Select[*tuple[Any, ...]], text: str) -> ColumnElement[bool]:
+    """Test the same of one history. It walks those of all the `heads`, each an `id` and a `hash`, so give it few."""
+    said, m = heads.add_columns(cast(null(), Text).label("words")).correlate(None).cte(recursive=True), messages.c
+    said = said.union_all(select(said.c.id, func.coalesce(m.parent, m.replaces), m.words).where(m.hash == said.c.hash))
+    found = (select(said.c.id).where((" " + said.c.words).contains(f" {word}")) for word in _sought(text))
+    return and_(true(), *map(id.in_, found))
+
+
+def _sought(text: str) -> list[str]:
+    return [*dict.fromkeys(_words(text))][:MOST_SOUGHT]
 
 
 def _trees(word: str, is_postgres: bool) -> Any:

@@ -108,7 +108,7 @@ def get(tx: Transaction, id: str, *, alone: bool = False) -> TurnRow:
 
 
 def missing(tx: Transaction, id: str) -> NotFound:
-    return NotFound(f"There is no turn {tx.quoted(id)}. `perdure turns list` shows the turns.")
+    return NotFound(f"There is no turn {tx.quoted(id)}.", for_operator="`perdure turns list` shows the turns.")
 
 
 def live(tx: Transaction, id: str, *, alone: bool = False) -> TurnRow:

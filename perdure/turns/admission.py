@@ -202,9 +202,10 @@ def admit(tx: Transaction, turn: TurnRow, request: TurnRequest, planner: Planner
     if bounded and not turn.parent_id:
         budget.check_new(tx, turn)
     request, begun = request.model_copy(update={"agent": turn.agent}), None
-    plan = planner(tx, request)
-    if plan and bounded and not turn.parent_id:
-        budget.check_priced(tx, turn, plan.unpriced)
+    with reach.hiding_the_deployment(tx):
+        plan = planner(tx, request)
+        if plan and bounded and not turn.parent_id:
+            budget.check_priced(tx, turn, plan.unpriced)
     ahead = queue.join(tx, turn, request)
     if turn.place == "behind":
         transcript.keep_attachments(tx, turn.tree, request.attachments)

@@ -1,8 +1,11 @@
 """What an end user's token reaches, and what it may do there. The store already hides every other tenant's records."""
 
 import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from perdure.errors import Forbidden
+from perdure.errors import Forbidden, InvalidRequest
 from perdure.store import conversations, lists, turns
 from perdure.store.schema import TurnRow
 from perdure.store.transaction import Transaction
@@ -16,6 +19,7 @@ _MAY_CHOOSE = {
     *("message", "attachments", "client_tools", "agent", "tools", "origin"),
     *("turn_id", "conversation_id", "conversation_key", "source", "ephemeral"),
 }
+logger = logging.getLogger(__name__)
 
 
 def check_turn(tx: Transaction, id: str) -> None:
@@ -44,6 +48,18 @@ def fixed(tx: Transaction, request: TurnRequest) -> TurnRequest:
         raise Forbidden(f"This token may not use the agent {agent[:100]!r}.")
     tools = user.tools if agent is None and request.tools is None else request.tools
     return request.model_copy(update={"agent": agent, "tools": tools, "metadata": user.metadata, "for_end_user": True})
+
+
+@contextmanager
+def hiding_the_deployment(tx: Transaction) -> Iterator[None]:
+    """Keep from an end user why a request cannot be planned: the reason lists agents, tools, models or settings."""
+    try:
+        yield
+    except InvalidRequest as error:
+        if tx.reach.user is None:
+            raise
+        logger.warning("An end user's request was refused. %s", error)
+        raise InvalidRequest("This service is not set up to run that request.", for_operator=str(error)) from None
 
 
 def request_of(tx: Transaction, turn_id: str) -> TurnRequest:

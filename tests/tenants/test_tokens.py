@@ -144,6 +144,29 @@ async def test_it_does_not_reach_an_evaluation_of_its_turn(client, model):
     assert [each.id for each in (await user.conversations()).items] == [turn.conversation_id]
 
 
+@pytest.mark.parametrize("grant", [{"agents": ["gone"]}, {"agents": [], "tools": ["gone"]}])
+async def test_a_request_that_cannot_be_planned_does_not_list_the_agents_or_tools(http, grant, caplog):
+    async with caller(http.address.url, await token_for(http, **grant)) as user:
+        refusal = detail(await user.post("/v1/turns", json={"message": "Hi."}), 422)
+    assert refusal == "This service is not set up to run that request." and "'gone'" in caplog.text
+
+
+async def test_its_search_finds_only_words_that_it_can_read(each_database, client, model):
+    model.script(say("Hello there."), say("A fraudster."), say("Blacklisted."), say("", hold=threading.Event()))
+    ada, user = client.tenant("ada"), client.tenant("ada", user=EndUser(metadata={"user": 7}))
+    await finish_as(user, "Good morning.", conversation_id="c")
+    await finish_as(ada, "Judge her.", conversation_id="c", ephemeral=True)
+    await finish_as(ada, "Decide.", conversation_id=(await ada.fork("c")).id, agent="admin")
+    await user.start("Still waiting.", conversation_id="c")
+
+    async def found(caller, words):
+        return "c" in [each.id for each in (await caller.conversations(search=words)).items]
+
+    assert [await found(user, words) for words in ("morn HELLO", "waiting")] == [True, True]
+    for words in ("fraud", "judge", "hello blacklisted"):
+        assert await found(ada, words) and not await found(user, words), words
+
+
 async def test_a_token_that_has_expired_or_was_tampered_with_is_refused(http):
     token = await token_for(http, expires_in=1)
     claims = jwt.decode(token, options={"verify_signature": False}) | {"sub": "bob", "exp": 2**40}
