@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import signal
@@ -7,6 +8,8 @@ import pytest
 from playwright.async_api import async_playwright, expect
 from sqlalchemy import create_engine
 
+from perdure.store import database, turns
+from perdure.worker import sweep
 from tests.console.browser import Chromium, find_browser
 from tests.driver import Driver
 from tests.project import OFFLINE, PIP, ROOT, THEIRS, Project
@@ -40,6 +43,32 @@ def default_signals():
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+class CompiledStatements(dict):
+    """SQLAlchemy's cache, by the kind of database where it would be by engine."""
+
+    def get(self, key):
+        return super().get((key[0].name, *key[1:]))
+
+    def __setitem__(self, key, compiled):
+        super().__setitem__((key[0].name, *key[1:]), compiled)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def statements_compiled_once():
+    """Each test has a store of its own, and compiling its SQL anew would be a third of a short test's work."""
+    sharing = functools.partial(create_engine, execution_options={"compiled_cache": CompiledStatements()})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(database, "create_engine", sharing)
+        yield
+
+
+@pytest.fixture
+def prompt_sweep(monkeypatch):
+    """The sweep looks at turns and batches at each tick, and not every few seconds."""
+    monkeypatch.setattr(turns, "CHECK_AFTER", sweep.TICK)
+    monkeypatch.setattr(sweep, "BATCHES_EVERY", 0)
 
 
 @pytest.fixture(scope="session")

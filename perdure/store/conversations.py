@@ -43,7 +43,9 @@ def get(tx: Transaction, id: str) -> ConversationRow:
 
 
 def missing(tx: Transaction, id: str) -> NotFound:
-    return NotFound(f"There is no conversation {tx.quoted(id)}.", for_operator="`perdure conversations list` shows them.")
+    return NotFound(
+        f"There is no conversation {tx.quoted(id)}.", for_operator="`perdure conversations list` shows them."
+    )
 
 
 def label(key: str, value: JsonValue) -> str:

@@ -74,7 +74,9 @@ def approve(tx: Transaction, turn_id: str, given: Resolution) -> None:
         first = settle(tx, turns.live(tx, asker.id), _with_arguments(tx, asker, wait.call.tool, given), asked=wait)
     elif (first := _earlier(tx, turn_id, given.key)) is None or first.result:
         name, key = tx.quoted(turn_id), given.key[:200]
-        raise NotFound(f"Turn {name} has no approval {key!r}.", for_operator="`perdure turns show` lists its approvals.")
+        raise NotFound(
+            f"Turn {name} has no approval {key!r}.", for_operator="`perdure turns show` lists its approvals."
+        )
     given = _shortened(tx, turn_id, given)
     if first.expired:
         raise Conflict(f"Approval {given.key!r} has expired.")

@@ -11,7 +11,6 @@ import perdure
 from perdure.turns import batches
 from perdure.types.batches import Bounds, Item, workflow_id
 from perdure.types.turns import new_id
-from perdure.worker import sweep
 from tests.project import eventually, files_with, finish
 from tests.scripted_model import answer, call, fail, say
 from tests.server.service import served
@@ -177,7 +176,7 @@ async def test_first_items_that_fail_alike_pause_it_and_a_retry_carries_on_only_
     assert sorted((project.folder / "paid").read_text().split()) == list("abcdefg")
 
 
-async def test_a_retry_of_an_items_own_turn_is_its_latest_attempt(client, model):
+async def test_a_retry_of_an_items_own_turn_is_its_latest_attempt(prompt_sweep, client, model):
     model.script(fail(400, "No."), say("Done."))
     batch = await run(client, ["a"])
     [(turn_id, status)] = await results(client, batch, "turn_id", "status")
@@ -241,8 +240,7 @@ async def test_it_notifies_once_at_its_end_and_when_an_item_needs_a_person(proje
 
 
 @pytest.mark.parametrize("how", ["cancel", "terminate"])
-async def test_to_close_its_workflow_in_temporal_stops_it(project, model, how, monkeypatch):
-    monkeypatch.setattr(sweep, "BATCHES_EVERY", 0)
+async def test_to_close_its_workflow_in_temporal_stops_it(prompt_sweep, project, model, how):
     model.respond = lambda request: call("sleep", seconds=3600)
     async with project.client() as client:
         batch = await client.batches.start(["a", "b"], concurrency=1)

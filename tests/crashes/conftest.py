@@ -1,3 +1,4 @@
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,16 @@ def project(project):
 
 @pytest.fixture
 async def client(project):
-    """A client with no worker, so that every worker is a process to kill."""
+    """A client with no worker, so that its turns go to a process that can be killed."""
     async with project.client(worker=False, tools=()) as client:
         yield client
+
+
+@pytest.fixture
+async def next_worker(project):
+    """Starts the worker that carries on. Nothing kills it, so it can be in this process, which costs far less."""
+    async with AsyncExitStack() as stack:
+        yield lambda **changes: stack.enter_async_context(project.client(shutdown_grace=0, **changes))
 
 
 @pytest.fixture

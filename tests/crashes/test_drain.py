@@ -42,7 +42,9 @@ async def test_repeatable_calls_get_the_grace_and_the_next_worker_says_what_it_p
     assert len(ledger()) == 2 and await results_of(client, reading) == ["held"]
 
 
-async def test_a_tool_with_side_effects_is_waited_for_and_nothing_new_starts(client, project, model, ledger):
+async def test_a_tool_with_side_effects_is_waited_for_and_nothing_new_starts(
+    client, project, next_worker, model, ledger
+):
     model.script(call("slow_write"), say("Done."))
     worker = project.worker(shutdown_grace=0)
     turn = await client.start("Go.")
@@ -54,7 +56,7 @@ async def test_a_tool_with_side_effects_is_waited_for_and_nothing_new_starts(cli
     (project.folder / "go").touch()
 
     assert await asyncio.to_thread(worker.wait) == 0 and len(model.requests) == 1
-    project.worker()
+    await next_worker()
     assert (await settled(client, turn)).answer == "Done."
     assert len(ledger()) == 1 and await results_of(client, turn) == ["held"]
 
@@ -73,7 +75,7 @@ async def test_a_second_sigterm_leaves_at_once(client, project, model, ledger):
     assert (await client.turn(turn.id)).status == "running"
 
 
-async def test_a_command_is_left_running_for_the_next_worker(client, project, model, ledger):
+async def test_a_command_is_left_running_for_the_next_worker(client, project, next_worker, model, ledger):
     model.script(call("shell", command=BUILD), say("Done."))
     worker = project.worker()
     turn = await client.start("Go.")
@@ -82,7 +84,7 @@ async def test_a_command_is_left_running_for_the_next_worker(client, project, mo
     worker.terminate()
     assert await asyncio.to_thread(worker.wait) == 0
     (project.folder / "go").touch()
-    project.worker()
+    await next_worker()
 
     assert (await settled(client, turn)).answer == "Done."
     assert ledger() == ["once"] and "finished" in (await results_of(client, turn))[0]

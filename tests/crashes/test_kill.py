@@ -26,28 +26,28 @@ async def test_finished_steps_stay_and_the_cut_off_text_is_withdrawn(client, pro
     assert "Lost" not in str(await messages_of(client, turn))
 
 
-async def test_a_command_outlives_its_worker_and_the_next_one_attaches(client, project, model, ledger):
+async def test_a_command_outlives_its_worker_and_the_next_one_attaches(client, project, next_worker, model, ledger):
     model.script(call("shell", command=BUILD), say("Built."))
     worker = project.worker()
     turn = await client.start("Go.")
     await eventually(ledger)
 
     worker.kill()
-    project.worker()
+    await next_worker()
     (project.folder / "go").touch()
 
     assert (await settled(client, turn)).answer == "Built." and len(ledger()) == 1
     assert "started\nfinished" in (await results_of(client, turn))[0]
 
 
-async def test_a_worker_on_another_machine_reports_the_command_as_unknown(client, project, model, ledger):
+async def test_a_worker_on_another_machine_reports_the_command_as_unknown(client, project, next_worker, model, ledger):
     model.script(call("shell", command=BUILD), say("I will check."))
     worker = project.worker()
     turn = await client.start("Go.")
     await eventually(ledger)
 
     worker.kill()
-    project.worker(home=project.root / "elsewhere", database_url=project.settings().store_url)
+    await next_worker(home=project.root / "elsewhere", database_url=project.settings().store_url)
 
     assert (await settled(client, turn)).answer == "I will check." and len(ledger()) == 1
     assert "unknown" in (await results_of(client, turn))[0]
@@ -93,23 +93,27 @@ async def test_a_tool_that_kills_its_host_never_runs_twice_and_three_pause_the_t
     assert (await settled(client, await client.retry(turn.id))).answer == "Gave up."
 
 
-async def test_a_turn_accepted_just_before_its_caller_died_is_started_by_the_sweeper(client, project, model):
+async def test_a_turn_accepted_just_before_its_caller_died_is_started_by_the_sweeper(
+    prompt_sweep, client, next_worker, model
+):
     model.script(say("Found."))
     client._store.after_commit = None  # the process dies between its commit and its word to Temporal
     turn = await client.start("Go.")
 
-    project.worker()
+    await next_worker()
 
     assert (await settled(client, turn)).answer == "Found."
 
 
-async def test_a_frozen_workers_call_may_still_be_running_and_its_late_result_is_shown(client, project, model, ledger):
+async def test_a_frozen_workers_call_may_still_be_running_and_its_late_result_is_shown(
+    client, project, next_worker, model, ledger
+):
     model.script(call("slow_write"), call("sleep", seconds=3600), say("It went through."))
     frozen = project.worker()
     turn = await client.start("Pay.")
     await eventually(ledger)
     frozen.send_signal(signal.SIGSTOP)
-    project.worker()
+    await next_worker()
     told = await first(client, turn, "TOOL_CALL_RESULT")
     assert "may still be running" in told.content and "do not repeat" in told.content
     await first(client, turn, "tool_started", after=told.id)
@@ -120,7 +124,7 @@ async def test_a_frozen_workers_call_may_still_be_running_and_its_late_result_is
     assert "has now finished" in model.requests[2].messages[-1]["content"] and len(ledger()) == 1
 
 
-async def test_each_kind_of_wait_survives_a_kill_inside_a_child(client, project, model, ledger):
+async def test_each_kind_of_wait_survives_a_kill_inside_a_child(client, project, next_worker, model, ledger):
     waits = {"tool": call("start_and_wait"), "sleep": call("sleep", seconds=5), "approval": call("list_files")}
     team(
         model,
@@ -138,16 +142,18 @@ async def test_each_kind_of_wait_survives_a_kill_inside_a_child(client, project,
     worker.kill()
     await client.answer(turn.id, "done", "Yes.")
     await client.approve(turn.id, approval.id)
-    project.worker()
+    await next_worker()
     assert await results_of(client, await client.result(turn.id)) == ["Over."] * 3 and len(ledger()) == 1
 
 
-async def test_a_killed_workers_call_is_handed_on_without_waiting_for_a_timeout(each_database, client, project, model):
+async def test_a_killed_workers_call_is_handed_on_without_waiting_for_a_timeout(
+    each_database, client, project, next_worker, model
+):
     model.script(say("Lost words", hold=threading.Event()), say("Done."))
     worker = project.worker()
     turn = await client.start("Go.")
     await first(client, turn, "TEXT_MESSAGE_CONTENT")
-    project.worker(**({"home": project.root / "elsewhere"} if each_database == "postgres" else {}))
+    await next_worker(**({"home": project.root / "elsewhere"} if each_database == "postgres" else {}))
 
     worker.kill()
 

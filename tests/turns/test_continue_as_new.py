@@ -12,7 +12,12 @@ from tests.turns.test_delegation import team
 
 @pytest.fixture(scope="module")
 def temporal(tmp_path_factory):
-    eager = ["limit.historyCount.suggestContinueAsNew=10"]
+    eager = [
+        "limit.historyCount.suggestContinueAsNew=10",
+        # By default, no new run and no timer comes sooner than a second.
+        'history.workflowIdReuseMinimalInterval="100ms"',
+        'history.timerProcessorMaxTimeShift="100ms"',
+    ]
     with Temporal(tmp_path_factory.mktemp("temporal"), dynamic_config=eager) as server:
         yield server
 

@@ -106,7 +106,7 @@ async def test_a_childs_pause_is_mended_through_its_parent(client, model):
 
 
 @pytest.mark.temporal
-async def test_a_terminated_child_is_an_error_result_for_its_parent(client, project, model):
+async def test_a_terminated_child_is_an_error_result_for_its_parent(prompt_sweep, client, project, model):
     team(model, lambda request: say("Half", hold=threading.Event()))
     turn = await client.start("Go.")
     [child] = await eventually(lambda: children_of(client))

@@ -151,7 +151,7 @@ async def test_a_tool_hears_of_the_stop(project, model):
         assert "begun" in (await results_of(client, turn))[0]
 
 
-async def test_a_terminated_turn_is_swept_up(each_database, client, project, model):
+async def test_a_terminated_turn_is_swept_up(prompt_sweep, each_database, client, project, model):
     model.script(call("list_files"), say("Half", hold=NEVER), say("Free."))
     turn = await client.start("Go.", conversation_id="c")
     await first(client, turn, "TEXT_MESSAGE_CONTENT")

@@ -136,7 +136,7 @@ async def test_huge_and_strange_results_are_bounded(each_database, client, proje
         calls(
             ("read_file", {"path": "big.txt"}),
             ("read_file", {"path": "binary"}),
-            ("shell", {"command": "yes | head -c 1000000000"}),
+            ("shell", {"command": "yes | head -c 100000000"}),
             ("shell", {"command": r"printf 'a\0b \355\240\200'"}),
             ("write_file", {"path": "out.txt", "content": "é" * 2_000_000}),
         ),
