@@ -55,8 +55,8 @@ def leave_to_a_worker(tx: Transaction, request: TurnRequest) -> None:
     if request.origin and workers.here(tx.settings.home):
         return  # they will load the terminal's own agents
     found = workers.catalogues(tx, tx.settings.task_queue) if request.agent else []
-    if found and not any(request.agent in each.agents for each in found):
-        raise InvalidRequest(found[0].lacks(request))
+    if found and not any(request.agent in each.agents for each in found) and (problem := found[0].lacks(request)):
+        raise InvalidRequest(problem)
 
 
 def accept(tx: Transaction, to: Admission, request: TurnRequest, history: Sequence[Message] = ()) -> TurnRow:
