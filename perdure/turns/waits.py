@@ -65,7 +65,6 @@ def first_answer(tx: Transaction, turn: TurnRow, key: str) -> Resolution | None:
 def approve(tx: Transaction, turn_id: str, given: Resolution) -> None:
     """Answer an approval of this turn, or of one that it delegated."""
     asker, wait = _asker(tx, turn_id, given.key)
-    wait = wait or _asked_before(tx, asker, given.key)
     given = reach.signed(tx, asker, wait, given)
     first: Resolution | None
     if wait and wait.kind == "approval" and wait.call:
@@ -113,7 +112,7 @@ def answer(tx: Transaction, turn_id: str, key: str, value: JsonValue) -> None:
     if first is None:
         if not wait and len(_unclaimed(tx, asker)) >= MAX_EARLY_ANSWERS:
             raise QueueFull(f"Turn {name} has {MAX_EARLY_ANSWERS} answers that nothing waits for. Check the key.")
-        first = settle(tx, turns.live(tx, asker.id), given)
+        first = settle(tx, turns.live(tx, asker.id), given, asked=wait)
         asker.has_early_answers |= wait is None
     if not first.result or transcript.restore(tx, first.result.content, first.result.whole) != text:
         raise Conflict(f"The question {key!r} {'has expired' if first.expired else 'already has another answer'}.")
@@ -306,14 +305,18 @@ def _show(turn: TurnRow, waits: list[OpenWait], has_slot: bool) -> None:
 
 
 def _asker(tx: Transaction, turn_id: str, key: str) -> tuple[TurnRow, OpenWait | None]:
+    """Find an unanswered wait of this turn, or of one that it delegated, with the turn that has it."""
     members = turns.family(tx, turns.get(tx, turn_id))
-    return next(((each, wait) for each in members for wait in each.waits or () if wait.key == key), (members[0], None))
-
-
-def _asked_before(tx: Transaction, turn: TurnRow, key: str) -> OpenWait | None:
-    """Find an unanswered wait that is not listed, as after a reset until the workflow has come back to it."""
-    opened = journal.find(tx, turn.id, Opened, key).last(Opened) if is_id(key) and not turn.end_reason else None
-    return opened.wait if opened and first_answer(tx, turn, key) is None else None
+    if listed := next(((each, wait) for each in members for wait in each.waits or () if wait.key == key), None):
+        return listed
+    # After a reset, a wait is not listed until the workflow has come back to it.
+    for each in members if is_id(key.removeprefix(answer_key(""))) else ():
+        opened = None if each.end_reason else journal.find(tx, each.id, Opened, key).last(Opened)
+        if opened and opened.wait and first_answer(tx, each, key) is None:
+            call = opened.wait.call
+            if not (call and journal.receipt(tx, each.id, call.key).finished):  # or an answer is late
+                return each, opened.wait
+    return members[0], None
 
 
 def _earlier(tx: Transaction, turn_id: str, key: str) -> Resolution | None:

@@ -15,7 +15,7 @@ from perdure.types.messages import Usage
 from perdure.types.payloads import Ending, ModelResult, Report
 from perdure.types.steps import Call, CallResult, Step
 from perdure.types.turns import TurnRequest
-from perdure.types.waits import OpenWait, Resolution
+from perdure.types.waits import OpenWait, Resolution, answer_key
 from perdure.workflows.state import TurnState
 
 pytestmark = pytest.mark.no_temporal
@@ -67,6 +67,19 @@ async def test_an_approval_that_comes_while_a_reset_turn_is_on_its_way_back_to_i
 
     assert (await store.write(waits.report, id, Report(waits=[APPROVAL]))).answers == [Resolution(key="k")]
     assert await kinds(store, id) == ["RUN_STARTED", "approval_requested", "approval_answered"]
+
+
+async def test_a_question_that_a_reset_turn_is_on_its_way_back_to_is_shown_as_answered(store):
+    id, question = await accept(store), APPROVAL.model_copy(update={"key": answer_key("k"), "kind": "question"})
+    await store.write(waits.report, id, Report(waits=[question]))
+    await store.write(waits.report, id, Report())
+
+    await store.write(waits.answer, id, "k", "Blue.")
+
+    assert (await store.write(waits.report, id, Report(waits=[question]))).answers == [
+        Resolution.answering("k", "Blue.")
+    ]
+    assert (await kinds(store, id)).count("question_answered") == 1
 
 
 async def test_a_workflow_task_that_is_done_again_takes_the_result_that_its_first_run_announced(store):
