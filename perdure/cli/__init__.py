@@ -62,7 +62,7 @@ for flag in ("--help", "--version"):
 def main() -> None:
     """Set the process up, and run the command that its arguments name."""
     # Imports make many objects and no garbage. By default they are collected again and again, and once more at exit.
-    gc.set_threshold(50_000)
+    gc.set_threshold(500_000)
     atexit.register(gc.freeze)
     suspension.install()
     run_command(sys.argv[1:])
