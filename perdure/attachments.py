@@ -13,11 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from perdure.errors import TOO_LARGE, InvalidRequest, TooLarge
 from perdure.text import clean, headline
-from perdure.types.messages import AttachmentRef, Message, ToolResult
+from perdure.types.messages import AttachmentRef, Given, Message, ToolResult
 from perdure.types.turns import MAX_ATTACHMENTS
 
 if TYPE_CHECKING:
@@ -69,10 +69,8 @@ def _from_base64(data: Any) -> Any:
         raise ValueError("must be base64, with no `data:` before it") from None
 
 
-class Attachment(BaseModel, frozen=True):
+class Attachment(Given, frozen=True):
     """An image, a PDF or a text file, for a message to carry or a tool to return."""
-
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, hide_input_in_errors=True)
 
     data: Annotated[
         bytes, BeforeValidator(_from_base64), WithJsonSchema({"type": "string", "contentEncoding": "base64"})

@@ -120,10 +120,7 @@ class Batches:
         self, batch_id: str, *, concurrency: int | None = None, max_cost: float | None = None, **changes: Any
     ) -> Batch:
         """Resume it, and carry its failed and stopped items on from where they stood, with any `model` or limits."""
-        given = {name: value for name, value in changes.items() if value is not None}
-        with checking():
-            checked = TurnRequest.model_validate({"message": "-", **given}).model_dump(include=set(given))
-        return await self._go_on(batch_id, concurrency, max_cost, checked)
+        return await self._go_on(batch_id, concurrency, max_cost, TurnRequest.changes(**changes))
 
     async def stop(self, batch_id: str) -> Batch:
         """Stop its turns and keep their work. The items that have not started stay, for `resume` or `retry`."""

@@ -35,9 +35,8 @@ from perdure.turns import admission, ending, items, reach, retention, steering, 
 from perdure.turns.admission import Admission, Planner
 from perdure.types.agents import Offers
 from perdure.types.changes import Change, start_of
-from perdure.types.conversations import Conversation, ConversationFilter, ConversationSummary
+from perdure.types.conversations import Conversation, ConversationFilter, ConversationSummary, Decision, Items
 from perdure.types.events import NEEDS_SOMEONE, Event
-from perdure.types.items import Decision, Items
 from perdure.types.messages import Message, ToolSpec, unpaired
 from perdure.types.payloads import ApproveSignal, Ending, Resume
 from perdure.types.snapshots import Action, Diff, FilePlan, LastingCall
@@ -352,9 +351,7 @@ class Client:
         gives that turn.
         """
         given = {"message": message, "model": model, "turn_id": _checked_id("retry_id", retry_id)} | _limits(limits)
-        changes, id = {name: value for name, value in given.items() if value is not None}, await self._turn_id(turn_id)
-        with checking():
-            checked = TurnRequest.model_validate({"message": "-", **changes}).model_dump(include=set(changes))
+        id, checked = await self._turn_id(turn_id), TurnRequest.changes(**given)
         if retry_id and (earlier := await self._store.read(admission.same_retry, id, checked)):
             return await self._turn(earlier.id)
         if from_step is not None:
@@ -440,9 +437,8 @@ class Client:
 
     async def turn_items(self, turn_id: str, *, limit: int = 100, before: str | None = None) -> Items:
         """Read one turn's items in the same way. An ephemeral turn's are in no conversation."""
-        return self._shown_items(
-            await self._users_store.read(items.of_turn, await self._turn_id(turn_id), limit, before)
-        )
+        id = await self._turn_id(turn_id)
+        return self._shown_items(await self._users_store.read(items.of_turn, id, limit, before))
 
     async def conversations(
         self,
@@ -465,9 +461,8 @@ class Client:
         def fork(tx: Transaction, id: str, into: str) -> Conversation:
             return views.conversation(tx, store.conversations.fork(tx, store.conversations.get(tx, id), into).id)
 
-        return await self._store.write(
-            fork, await self._conversation_id(conversation_id), _checked_id("into", into) or new_id()
-        )
+        id = await self._conversation_id(conversation_id)
+        return await self._store.write(fork, id, _checked_id("into", into) or new_id())
 
     async def compact(self, conversation_id: str, *, into: str | None = None) -> Turn:
         """Start a turn that summarises the older messages. With `into`, the conversation ends and goes on there."""

@@ -99,34 +99,26 @@ class Cluster:
             input = input.model_copy(update={"begun": input.begun.model_copy(update={"searchable": True})})
             values = zip(SEARCH_ATTRIBUTES, (input.begun and input.begun.conversation_id, "running"), strict=True)
             shown = [SearchAttributePair(SearchAttributeKey.for_keyword(name), value) for name, value in values]
-        try:
-            with self._translating():
-                await self.client.start_workflow(
-                    "Turn",
-                    input.model_dump(mode="json", exclude_defaults=True),
-                    id=turn_id,
-                    task_queue=task_queue,
-                    task_timeout=TASK_TIMEOUT,
-                    id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
-                    memo={ACCEPTED: True},
-                    search_attributes=TypedSearchAttributes(shown),
-                    static_summary=input.summary,
-                    request_eager_start=True,
-                    rpc_timeout=_TIMEOUT,
-                )
-        except Unavailable as error:
-            logger.warning("Turn %s is accepted, and starts when Temporal is back. %s", turn_id, error)
+        with self._starting(f"Turn {turn_id}"):
+            await self.client.start_workflow(
+                "Turn",
+                input.model_dump(mode="json", exclude_defaults=True),
+                id=turn_id,
+                task_queue=task_queue,
+                task_timeout=TASK_TIMEOUT,
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+                memo={ACCEPTED: True},
+                search_attributes=TypedSearchAttributes(shown),
+                static_summary=input.summary,
+                request_eager_start=True,
+                rpc_timeout=_TIMEOUT,
+            )
 
     async def wake_batch(self, batch_id: str, task_queue: str) -> None:
         """Start a batch's workflow, or tell the one that runs to look again."""
-        try:
-            with self._translating():
-                where: dict[str, Any] = {"id": workflow_id(batch_id), "task_queue": task_queue, "rpc_timeout": _TIMEOUT}
-                await self.client.start_workflow(
-                    "Batch", batch_id, start_signal="wake", task_timeout=TASK_TIMEOUT, **where
-                )
-        except Unavailable as error:
-            logger.warning("Batch %s is accepted, and starts when Temporal is back. %s", batch_id, error)
+        where: dict[str, Any] = {"id": workflow_id(batch_id), "task_queue": task_queue, "rpc_timeout": _TIMEOUT}
+        with self._starting(f"Batch {batch_id}"):
+            await self.client.start_workflow("Batch", batch_id, start_signal="wake", task_timeout=TASK_TIMEOUT, **where)
 
     async def put_schedule(self, schedule_id: str, task_queue: str, spec: temporal.ScheduleSpec, paused: bool) -> None:
         """Create a schedule or replace it. One wake-up at most waits behind another, since each covers all before."""
@@ -145,11 +137,10 @@ class Cluster:
                 await handle.describe(rpc_timeout=_SCHEDULE_TIMEOUT)  # an update is a signal, and this waits for it
 
     async def is_schedule_paused(self, id: str) -> bool | None:
-        """None if Temporal does not have it."""
+        """Say whether it is paused in Temporal. None if Temporal does not have it."""
         with self._translating(), _unless_missing():
-            return (
-                await self.client.get_schedule_handle(id).describe(rpc_timeout=_SCHEDULE_TIMEOUT)
-            ).schedule.state.paused
+            found = await self.client.get_schedule_handle(id).describe(rpc_timeout=_SCHEDULE_TIMEOUT)
+            return found.schedule.state.paused
         return None
 
     async def delete_schedule(self, id: str, *, with_histories: bool) -> None:
@@ -262,6 +253,15 @@ class Cluster:
         else:
             await service.get_system_info(api.GetSystemInfoRequest(), retry=retry, timeout=_TIMEOUT)
         return self._namespace_id
+
+    @contextmanager
+    def _starting(self, what: str) -> Iterator[None]:
+        """Only warn if Temporal is away. The store has accepted the work, so the sweep starts it later."""
+        try:
+            with self._translating():
+                yield
+        except Unavailable as error:
+            logger.warning("%s is accepted, and starts when Temporal is back. %s", what, error)
 
     @contextmanager
     def _translating(self) -> Iterator[None]:

@@ -17,10 +17,13 @@ from tests.scripted_model import ScriptedModel
 from tests.servers import Postgres, Temporal
 
 
+def pytest_configure():
+    gc.set_threshold(50_000)
+
+
 def pytest_collection_finish():
     """As in a service. A full collection of all that the tests import would stall the workers in this process."""
     gc.freeze()
-    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

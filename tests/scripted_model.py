@@ -10,7 +10,7 @@ import json
 from dataclasses import replace
 
 from perdure import testing
-from perdure.testing.replies import DONE, Response, Said, answer, call, calls, chunk, event, fail, say, words
+from perdure.testing.model import DONE, Response, Said, answer, call, calls, chunk, event, fail, say, words
 from tests.scripted_apis import SPELLERS
 
 __all__ = [

@@ -143,7 +143,7 @@ class Runtime:
                 with suppress(Unavailable):
                     await store.write(workers.leave, services.worker_id)
                     origins.let_go(settings)
-                    await sweep.prune_origins()
+                    await origins.prune(settings, store)
 
 
 class Terminals:

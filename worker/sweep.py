@@ -7,6 +7,7 @@ import asyncio
 import functools
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -45,7 +46,8 @@ class Sweep:
         self._budget: float | None = None
         self._chores: dict[str, asyncio.Task[None]] = {}
         self._watching_since = self._ticked_at = time.monotonic()
-        self._pruned_at = self._origins_pruned_at = self._cleared_at = self._batches_checked_at = 0.0
+        self._began_at = defaultdict[str, float](float)
+        self._cleared_at = 0.0
 
     async def report(self) -> workers.Due | None:
         """Say that this worker is alive. Return what there is to do, unless the store is away."""
@@ -72,10 +74,6 @@ class Sweep:
                 chore.cancel()
             await asyncio.gather(*self._chores.values(), return_exceptions=True)
 
-    async def prune_origins(self) -> None:
-        self._origins_pruned_at = time.time()
-        await origins.prune(self._services.settings, self._store)
-
     async def _tick(self) -> None:
         """Chores run side by side, so that a long one holds up neither the next tick nor another."""
         if (due := await self.report()) is None:
@@ -87,6 +85,7 @@ class Sweep:
         lost = [id for id, fate in due.lost.items() if fate == "dead" or trusts_silence]
         prune_every = max(min(PRUNE_EVERY, settings.event_retention, settings.conversation_retention or PRUNE_EVERY), 1)
         has_tombstones = due.newest_tombstone and due.newest_tombstone > self._cleared_at - LATE_COMMITS
+        has_secrets = self._since("origins") > 5 and origins.has_secrets(settings)
         chores: list[tuple[str, object, Callable[[], Awaitable[None]]]] = [
             ("rescue", lost, functools.partial(self._rescue, lost)),
             ("outbox", due.outbox, functools.partial(self._relay.send_due, self._route)),
@@ -95,18 +94,17 @@ class Sweep:
             # In a deploy, a raised budget takes hold only once the last worker with the old one has left.
             ("budget", due.budget != self._budget, functools.partial(self._apply_budget, due.budget)),
             ("check", due.checks, self._check_turns),
-            ("batches", time.time() > self._batches_checked_at + BATCHES_EVERY, self._check_batches),
+            ("batches", self._since("batches") > BATCHES_EVERY, self._check_batches),
             ("clear", has_tombstones and time.time() > self._cleared_at + 2, self._clear_home),
-            (
-                "origins",
-                time.time() > self._origins_pruned_at + 5 and origins.has_secrets(self._services.settings),
-                self.prune_origins,
-            ),
-            ("prune", time.time() > self._pruned_at + prune_every, self._prune),
+            ("origins", has_secrets, functools.partial(origins.prune, settings, self._store)),
+            ("prune", self._since("prune") > prune_every, self._prune),
         ]
         for name, is_due, chore in chores:
             if is_due and (name not in self._chores or self._chores[name].done()):
-                self._chores[name] = asyncio.create_task(self._guarded(chore))
+                self._chores[name], self._began_at[name] = asyncio.create_task(self._guarded(chore)), time.time()
+
+    def _since(self, chore: str) -> float:
+        return time.time() - self._began_at[chore]
 
     async def _guarded(self, chore: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -153,7 +151,6 @@ class Sweep:
 
     async def _check_batches(self) -> None:
         """Start the running batches that have no workflow, and stop those whose workflow has been terminated."""
-        self._batches_checked_at = time.time()
         for id in await self._store.read(store.batches.unfinished, self._route, only_running=True):
             if (state := await self._cluster.state(workflow_id(id))) == WorkflowExecutionStatus.TERMINATED:
                 await self._store.write(batches.stop, id)
@@ -170,12 +167,12 @@ class Sweep:
         self._cleared_at = began
 
     async def _prune(self) -> None:
-        settings, self._pruned_at = self._services.settings, time.time()
+        settings = self._services.settings
         await self._relay.resume_within_budget()
         while await self._store.write(retention.prune, 20) or await self._store.write(retention.delete_idle):
             await asyncio.sleep(0.05)
         await self._store.write(outbox.prune)
         await self._store.write(usage.prune_tokens)
-        await self.prune_origins()
+        await origins.prune(settings, self._store)
         await snapshots.collect(settings, self._store)
         await asyncio.to_thread(tools.prune, settings, settings.event_retention)

@@ -22,12 +22,9 @@ from starlette.types import Scope
 
 from perdure.client import Client
 from perdure.errors import SettingsError
-from perdure.server import access, agui, chat, health, responses, routes
+from perdure.server import access, agui, batches, chat, health, responses, routes, schedules
 from perdure.server.access import BEARER, RequireToken, load_token
-from perdure.server.batches import batches
 from perdure.server.requests import LimitRequests
-from perdure.server.schedules import schedules
-from perdure.server.triggers import triggers
 
 GRACE = 3
 """Seconds that a leaving server gives to requests in flight, and to readers that have stopped reading."""
@@ -35,6 +32,10 @@ STALL = 60
 """Seconds after which a caller that takes nothing of its answer is dropped."""
 _LOOKS = 12
 
+_API = (
+    *(routes.turns, routes.files, batches.batches, schedules.schedules, routes.changes, routes.conversations),
+    *(access.router, agui.router, chat.router, health.status),
+)
 _CONSOLE_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
@@ -127,31 +128,13 @@ def create_app(client: Client, token: str, leaving: asyncio.Event, *, api: bool)
     app.state.token, app.state.leaving = token, leaving
     responses.handle_all(app)
 
-    routers = (
-        [
-            routes.turns,
-            routes.files,
-            batches,
-            schedules,
-            routes.changes,
-            routes.updates,
-            routes.conversations,
-            access.router,
-            agui.router,
-            chat.router,
-            health.status,
-        ]
-        if api
-        else []
-    )
-    for router in (*routers, health.metrics):
+    for router in (*(_API if api else ()), health.metrics):
         app.include_router(router, dependencies=[BEARER], responses=responses.DOCUMENTED)
-    app.include_router(health.probes, responses=responses.DOCUMENTED)
+    for router in (health.probes, *((routes.callbacks, schedules.triggers) if api else ())):
+        app.include_router(router, responses=responses.DOCUMENTED)
     if api:
         for name, trigger in client.settings.triggers.items():
             trigger.check_secret(name)
-        for router in (routes.callbacks, triggers):
-            app.include_router(router, responses=responses.DOCUMENTED)
         _mount_console(app)
 
     app.add_middleware(LimitRequests)

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import json
 import os
 import re
 import secrets
@@ -17,19 +16,21 @@ from typing import Annotated, Literal, Self
 import jwt
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from fastapi.security import HTTPBearer
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
+from pydantic import BaseModel, Field, JsonValue, model_validator
 from pydantic.json_schema import SkipJsonSchema
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from perdure.client import Client
-from perdure.errors import TOO_LARGE, InvalidRequest, SettingsError, Unavailable
+from perdure.errors import InvalidRequest, SettingsError, Unavailable
 from perdure.server.requests import Perdure, Strict, is_end_user
 from perdure.server.responses import problem
 from perdure.settings import Settings, read_text
 from perdure.tools.base import BUILT_IN, Traits
 from perdure.types.agents import Offers
+from perdure.types.messages import Given
 from perdure.types.tenants import DailyUsage, EndUser, TenantName, as_csv
+from perdure.types.turns import json_within
 
 OPEN = re.compile(r"/(healthz|readyz|openapi\.json|docs|docs/static/.*|console/.*|v1/(callbacks|triggers)/[^/]*)?")
 """Probes, static files, callbacks, whose path is their credential, and signed events. Any other path needs a token."""
@@ -40,8 +41,6 @@ BEARER = Depends(HTTPBearer(auto_error=False))
 _CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 _AUDIENCE = "perdure"
-MAX_METADATA_BYTES = 2048
-"""A token travels in a header."""
 
 router = APIRouter(prefix="/v1", tags=["tenants"])
 
@@ -78,12 +77,12 @@ class RequireToken:
             if not await client.is_granted():
                 raise HTTPException(401, "The token has been revoked. Ask your service for a new one.", _CHALLENGE)
         except Unavailable:
-            await problem(scope, 503, "The store is away. Try again.", {"Retry-After": "1"})(scope, receive, send)
-            return
+            respond: ASGIApp = problem(scope, 503, "The store is away. Try again.")
         except HTTPException as refusal:
-            await problem(scope, refusal.status_code, refusal.detail, refusal.headers)(scope, receive, send)
-            return
-        await self.app(scope, receive, send)
+            respond = problem(scope, refusal.status_code, refusal.detail, refusal.headers)
+        else:
+            respond = self.app
+        await respond(scope, receive, send)
 
     def _client(self, headers: Headers) -> Client:
         scheme, _, given = headers.get("authorization", "").partition(" ")
@@ -104,19 +103,12 @@ class RequireToken:
         return self.client.tenant(signed[0], user=signed[1])
 
 
-def _small(metadata: dict[str, JsonValue]) -> dict[str, JsonValue]:
-    if len(json.dumps(metadata, ensure_ascii=False, allow_nan=False).encode()) > MAX_METADATA_BYTES:
-        raise ValueError(f"{TOO_LARGE} 2 KiB; pass an id instead of the data")
-    return metadata
-
-
-class TokenRequest(EndUser, frozen=True):
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
-
+class TokenRequest(EndUser, Given, frozen=True):
     tenant: TenantName
     expires_in: Annotated[float, Field(gt=0, le=86_400)] = 3600
     """Seconds."""
-    metadata: Annotated[dict[str, JsonValue], AfterValidator(_small)] = Field(default={})
+    # It is small, since a token travels in a header.
+    metadata: Annotated[dict[str, JsonValue], json_within(2, "; pass an id instead of the data")] = Field(default={})
     """Of each turn that the token starts. Its holder can read it, and reaches only what has it."""
     token_id: SkipJsonSchema[None] = None
 

@@ -10,7 +10,7 @@ from perdure.errors import InvalidRequest
 from perdure.server.requests import Paging, Perdure
 from perdure.server.routes import NewTurn
 from perdure.types.batches import MAX_ITEMS, Batch, Bounds, Item, ItemResult
-from perdure.types.turns import MAX_ATTACHMENTS, Budget, Id, Line, Page, Prose, UserText
+from perdure.types.turns import MAX_ATTACHMENTS, Count, Id, Line, Page, Prose, UserText
 
 batches = APIRouter(prefix="/v1/batches", tags=["batches"])
 
@@ -44,7 +44,7 @@ class NewEvaluation(Bounds, frozen=True):
 
 class BatchRetry(Bounds, frozen=True):
     model: Line | None = None
-    max_steps: Budget | None = None
+    max_steps: Count | None = None
 
 
 @batches.post("", status_code=202)

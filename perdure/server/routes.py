@@ -1,23 +1,22 @@
 """The routes under /v1/turns, /v1/changes, /v1/updates and /v1/conversations."""
 
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import APIRouter, Body, Header, Query, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, Field, JsonValue
 from pydantic.json_schema import SkipJsonSchema
 
 from perdure.attachments import Attachment
-from perdure.client import Client
 from perdure.errors import Forbidden, InvalidRequest
 from perdure.server.requests import Paging, Perdure, Strict, is_end_user
 from perdure.server.responses import STREAMS, EventStream, hold
 from perdure.store import versions
-from perdure.types.changes import Change, start_of
-from perdure.types.conversations import Conversation, ConversationSummary
-from perdure.types.items import Decision, Items
+from perdure.types.changes import start_of
+from perdure.types.conversations import Conversation, ConversationSummary, Decision, Items
+from perdure.types.messages import Given
 from perdure.types.snapshots import Diff, FilePlan
 from perdure.types.turns import (
     MAX_ATTACHMENTS,
@@ -40,10 +39,10 @@ from perdure.types.turns import (
 turns = APIRouter(prefix="/v1/turns", tags=["turns"])
 files = APIRouter(prefix="/v1/turns", tags=["files"])
 callbacks = APIRouter(prefix="/v1/callbacks", tags=["turns"])
-changes = APIRouter(prefix="/v1/changes", tags=["changes"])
-updates = APIRouter(prefix="/v1/updates", tags=["changes"])
+changes = APIRouter(prefix="/v1", tags=["changes"])
 conversations = APIRouter(prefix="/v1/conversations", tags=["conversations"])
 
+_T = TypeVar("_T")
 PATCH = "text/x-diff"
 _BYTES: dict[int | str, dict[str, Any]] = {200: {"content": {"application/octet-stream": {}}}}
 
@@ -78,10 +77,8 @@ class Stopped(BaseModel):
     stopped: bool
 
 
-class Retry(Limits, frozen=True):
+class Retry(Limits, Given, frozen=True):
     """What to change for the new try."""
-
-    model_config = ConfigDict(extra="forbid")
 
     from_step: int | None = None
     """Take the files and the conversation back to before this step, and go on in a fork."""
@@ -114,18 +111,28 @@ class Steer(Strict):
     """Makes the request safe to repeat."""
 
 
+def _stream(source: AsyncGenerator[_T], spell: Callable[[_T], str], how: str = " with Last-Event-ID") -> EventStream:
+    """Send each item as a frame. A stream that is cut short ends with a comment on `how` to reconnect."""
+
+    async def frames() -> AsyncGenerator[str]:
+        async with aclosing(source):
+            async for each in source:
+                yield f"{spell(each)}\n\n"
+
+    return EventStream(frames(), lambda _: f": reconnect{how}\n\n")
+
+
 @turns.post("", status_code=202)
 async def start_turn(client: Perdure, body: Annotated[NewTurn, Body(examples=[{"message": "Say hello."}])]) -> Turn:
     """Accept a turn. The same `turn_id` again gives the same turn. A full queue gives 429."""
     offers = await client.offers() if (body.tools or body.until) and not is_end_user(client) else None
     given = client.settings.builtin_tools or ["shell"] * (not client.settings.tools)
-    has_shell = {"shell", "all"} & {*(offers.tools if offers else given)}
+    known = offers.tools if offers else given
+    has_shell = {"shell", "all"} & {*known}
     if body.until and not (has_shell or is_end_user(client)):  # whose token cannot choose it at all
         raise Forbidden("until: this service has no `shell` tool, so a request may not set a command.")
-    if unknown := [name for name in body.tools or () if offers and name not in (*offers.tools, "delegate")]:
-        raise InvalidRequest(
-            f"tools: there is no tool {unknown[0][:100]!r}. The tools are: {', '.join(offers.tools if offers else ())}."
-        )
+    if unknown := [name for name in body.tools or () if offers and name not in (*known, "delegate")]:
+        raise InvalidRequest(f"tools: there is no tool {unknown[0][:100]!r}. The tools are: {', '.join(known)}.")
     return await client.start(**body.choices())
 
 
@@ -163,7 +170,7 @@ async def follow_turn(
     """AG-UI events from the start, or after `Last-Event-ID`, up to `RUN_FINISHED` or `RUN_ERROR`."""
     # An unknown turn is a 404, which cannot be said once the stream has begun. The turn itself may be megabytes.
     await client.request_of(turn_id)
-    return EventStream(_event_frames(client, turn_id, last_event_id), lambda _: ": reconnect with Last-Event-ID\n\n")
+    return _stream(client.events(turn_id, after=last_event_id), lambda each: f"id: {each.id}\ndata: {each.to_json()}")
 
 
 @turns.post("/{turn_id}/stop")
@@ -232,12 +239,6 @@ async def call_back(client: Perdure, callback: str, body: Value) -> None:
 async def steer_turn(client: Perdure, turn_id: str, body: Steer) -> Turn:
     """Send a message to a turn. The reply is the turn that has it: a new one, if it came too late for this one."""
     return await client.send(turn_id, body.message, message_id=body.message_id)
-
-
-async def _event_frames(client: Client, turn_id: str, after: int) -> AsyncGenerator[str]:
-    async with aclosing(client.events(turn_id, after=after)) as events:
-        async for event in events:
-            yield f"id: {event.id}\ndata: {event.to_json()}\n\n"
 
 
 class Form(Strict):
@@ -341,7 +342,7 @@ async def plan_retry(client: Perdure, turn_id: str, query: Annotated[FromStep, Q
     return await client.plan(turn_id, "retry", step=query.from_step, keep=query.keep)
 
 
-@changes.get("", response_class=EventStream, responses=STREAMS)
+@changes.get("/changes", response_class=EventStream, responses=STREAMS)
 async def follow_changes(
     client: Perdure,
     last_event_id: Annotated[str | None, Header()] = None,
@@ -352,16 +353,10 @@ async def follow_changes(
     start_of(after := last_event_id or after)
     if is_end_user(client):
         raise Forbidden("An end user's token may not follow the changes, since that stream would outlive it.")
-    return EventStream(_change_frames(client.changes(after=after)), lambda _: ": reconnect with Last-Event-ID\n\n")
+    return _stream(client.changes(after=after), lambda each: f"id: {each.id}\ndata: {each.model_dump_json()}")
 
 
-async def _change_frames(changes: AsyncGenerator[Change]) -> AsyncGenerator[str]:
-    async with aclosing(changes):
-        async for change in changes:
-            yield f"id: {change.id}\ndata: {change.model_dump_json()}\n\n"
-
-
-@updates.get("", response_class=EventStream, responses=STREAMS)
+@changes.get("/updates", response_class=EventStream, responses=STREAMS)
 async def follow_updates(client: Perdure, watch: Annotated[list[str], Query()]) -> EventStream:
     """A version of each topic, and then of each that changes, for a page to know what to read again.
 
@@ -374,13 +369,7 @@ async def follow_updates(client: Perdure, watch: Annotated[list[str], Query()]) 
     - `workers`, `copies` (the jobs that await review), `batches` (the newest 50) and `schedules`.
     """
     versions.check(watch)
-    return EventStream(_update_frames(client.updates(watch)), lambda _: ": reconnect\n\n")
-
-
-async def _update_frames(updates: AsyncGenerator[dict[str, str]]) -> AsyncGenerator[str]:
-    async with aclosing(updates):
-        async for update in updates:
-            yield f"data: {json.dumps(update)}\n\n"
+    return _stream(client.updates(watch), lambda each: f"data: {json.dumps(each)}", how="")
 
 
 class ConversationFilters(Paging):

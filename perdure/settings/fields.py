@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -23,8 +22,6 @@ from pydantic import (
 from perdure.errors import SettingsError
 from perdure.settings.parsing import (
     Api,
-    Count,
-    Dollars,
     Effort,
     FromJson,
     Header,
@@ -34,33 +31,24 @@ from perdure.settings.parsing import (
     Locations,
     Names,
     Rules,
-    Seconds,
     Url,
     check_url,
     is_secret,
     split_names,
     webhook_key,
 )
-from perdure.settings.secrets import is_secret_variable, to_redact
+from perdure.settings.secrets import fetched_keys, is_secret_variable, to_redact
 from perdure.settings.sources import default_home
 from perdure.types.agents import AgentName, AgentSpec, HookPoint, HookSpec
 from perdure.types.schemas import checked
 from perdure.types.tenants import TENANTS_FOLDER, TenantName
-from perdure.types.turns import Limits, Line, Metadata, Prose, Protected, UserText
+from perdure.types.turns import Count, Dollars, Limits, Line, Metadata, Prose, Protected, Seconds, UserText
 
 EMBEDDED = "embedded"
 SYSTEM_PROMPT = (
     "You are a capable assistant. Use the tools when a task needs them; paths are relative to the workspace. "
     "When the task is done, answer plainly."
 )
-
-_fetched_keys: deque[str] = deque(maxlen=256)
-
-
-def keep_secret(key: str) -> None:
-    """Count a key that this process got from a command among the `credentials` of all its settings."""
-    if key not in _fetched_keys:
-        _fetched_keys.append(key)
 
 
 def _takes_its_commands_along() -> bool:
@@ -159,11 +147,8 @@ def _by_path(when: dict[str, JsonValue]) -> dict[str, JsonValue]:
     """TOML reads `sender.type = "User"` as a table in a table."""
     flat: dict[str, JsonValue] = {}
     for name, value in when.items():
-        flat |= (
-            {f"{name}.{path}": each for path, each in _by_path(value).items()}
-            if isinstance(value, dict)
-            else {name: value}
-        )
+        inner = _by_path(value) if isinstance(value, dict) else None
+        flat |= {name: value} if inner is None else {f"{name}.{path}": each for path, each in inner.items()}
     return flat
 
 
@@ -372,11 +357,6 @@ class Settings(ModelSettings):
     """How `serve` and `worker` write their logs: `text` or `json`."""
 
     _dotenv_secrets: list[str] = []
-
-    @classmethod
-    def names(cls) -> list[str]:
-        return [field.alias or name for name, field in cls.model_fields.items()]
-
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
     _started_in: Path = PrivateAttr(default_factory=Path.cwd)
     _is_terminal: bool = PrivateAttr(default=False)
@@ -386,10 +366,9 @@ class Settings(ModelSettings):
     @field_validator("webhook_url", "public_url")
     @classmethod
     def _is_a_url(cls, url: str | None) -> str | None:
+        """Check the URL, and keep its last slash, since redirects are not followed."""
         try:
-            return (
-                url if url is None or check_url(url) else None
-            )  # with its last slash, since redirects are not followed
+            return None if url is None else check_url(url) and url
         except ValueError:
             raise ValueError("must be a URL such as https://example.com/hooks/perdure") from None
 
@@ -399,6 +378,10 @@ class Settings(ModelSettings):
         if secret or given.data.get("webhook_url"):
             webhook_key(secret or "")
         return secret
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
 
     @classmethod
     def load(cls, **flags: Any) -> Self:
@@ -489,7 +472,7 @@ class Settings(ModelSettings):
         values = [
             *(each.api_key for each in models),
             *(each.secret for each in self.triggers.values() if not each.unset_variable),
-            *(self.webhook_secret, *self._more_credentials, *self.other_tokens, *_fetched_keys),
+            *(self.webhook_secret, *self._more_credentials, *self.other_tokens, *fetched_keys),
             *(self.token, self._made_token(), os.environ.get("OPENAI_API_KEY"), os.environ.get("ANTHROPIC_API_KEY")),
             *(unquote(urlsplit(url).password or "") for url in urls if url),
             *(value.removeprefix("Bearer ") for name, value in named if is_secret(name)),

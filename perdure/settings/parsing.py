@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from dotenv.parser import parse_stream
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
 from perdure.errors import SettingsError
 from perdure.settings.secrets import is_secret_file
@@ -119,9 +119,8 @@ def among(variables: list[Entry], names: list[str], *, strict: bool) -> Iterator
 
 def _is_meant_as(given: str, names: list[str]) -> bool:
     """Tell whether a name is a setting's, or a slip for one. To ignore PERDURE_DENNY would drop a guard."""
-    return any(sorted(given) == sorted(name) for name in names) or bool(
-        difflib.get_close_matches(given, names, 1, 0.88)
-    )
+    is_close = bool(difflib.get_close_matches(given, names, 1, 0.88))
+    return is_close or any(sorted(given) == sorted(name) for name in names)
 
 
 def _known(entry: Entry, settings: list[str]) -> Entry:
@@ -221,9 +220,6 @@ Header = Annotated[str, AfterValidator(_header)]
 Locations = Annotated[list[Location], BeforeValidator(split_names)]
 Headers = Annotated[list[Header], BeforeValidator(split_names)]
 Rules = Annotated[list[Annotated[str, AfterValidator(_rule)]], BeforeValidator(_split_rules)]
-Seconds = Annotated[float, Field(ge=0, le=10**9)]
-Count = Annotated[int, Field(ge=0, le=10**12)]
-Dollars = Annotated[float, Field(ge=0, le=10**9)]
 Api = Literal["chat_completions", "responses", "messages"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 FromJson = BeforeValidator(_parse_json)

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from collections import deque
 from typing import AnyStr
 
 _SECRET_NAME = re.compile(
@@ -19,6 +20,14 @@ _SECRET_FILE = re.compile(
     r"(\.env(\..*)?|.+\.env|\.netrc|\.pgpass|\.pypirc|\.git-credentials|id_(rsa|dsa|ecdsa|ed25519))",
     re.IGNORECASE,
 )
+
+fetched_keys: deque[str] = deque(maxlen=256)
+
+
+def keep_secret(key: str) -> None:
+    """Count a key that this process got from a command among the `credentials` of all its settings."""
+    if key not in fetched_keys:
+        fetched_keys.append(key)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -4,7 +4,6 @@ Installing perdure gives pytest the fixture `harness`.
 """
 
 from perdure.testing.harness import Harness
-from perdure.testing.model import ScriptedModel
-from perdure.testing.replies import Request, Response, answer, call, calls, fail, say
+from perdure.testing.model import Request, Response, ScriptedModel, answer, call, calls, fail, say
 
 __all__ = ["Harness", "Request", "Response", "ScriptedModel", "answer", "call", "calls", "fail", "say"]

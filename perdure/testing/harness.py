@@ -13,8 +13,7 @@ from perdure.activities.services import again
 from perdure.client import Client
 from perdure.settings import Settings
 from perdure.store import Store
-from perdure.testing.model import ScriptedModel
-from perdure.testing.replies import Request, Response
+from perdure.testing.model import Request, Response, ScriptedModel
 from perdure.tools import Agent, Tool
 from perdure.turns import receipts, waits
 from perdure.types.payloads import ModelResult

@@ -21,8 +21,19 @@ from perdure.store.transcript import Outline
 from perdure.text import headline
 from perdure.turns import receipts, views
 from perdure.types import journal as entry
+from perdure.types.conversations import (
+    CallItem,
+    Choices,
+    Decision,
+    Item,
+    Items,
+    Mark,
+    NoteItem,
+    ReplyItem,
+    TurnItem,
+    UserItem,
+)
 from perdure.types.events import Event
-from perdure.types.items import CallItem, Choices, Decision, Item, Items, Mark, NoteItem, ReplyItem, TurnItem, UserItem
 from perdure.types.journal import Entries
 from perdure.types.messages import Message, ToolCall
 from perdure.types.steps import Step
@@ -177,7 +188,8 @@ def _facts(
     for turn_id, own in entries.items():
         notes: list[str] = []
         for each in own:
-            notes += map(_note, _noted(each.events)) if isinstance(each, entry.Streamed) else ()
+            if isinstance(each, entry.Streamed):
+                notes += [_note(event) for event in each.events if event.name in NOTES]
             if isinstance(each, entry.Replied):
                 step, reply = each.result.step, each.result.step.reply
                 place = outline.places.get(step.head, 0)
@@ -191,10 +203,6 @@ def _facts(
             facts.notes[len(outline.hashes)] += notes
     facts.turns = {each.id: each for each in views.several(tx, [*closing, *children])}
     return facts
-
-
-def _noted(events: Sequence[Event]) -> Iterator[Event]:
-    return (event for event in events if event.name in NOTES)
 
 
 def _note(event: Event) -> str:
@@ -246,11 +254,8 @@ def _said(
 
 def _call(tx: Transaction, id: str, call: ToolCall, result: Message | None, key: str | None, facts: _Facts) -> CallItem:
     receipt = facts.receipts[key] if key else Entries()
-    started, finished, answered = (
-        receipt.last(entry.Started),
-        receipt.last(entry.Finished),
-        receipt.last(entry.Answered),
-    )
+    started, finished = receipt.last(entry.Started), receipt.last(entry.Finished)
+    answered = receipt.last(entry.Answered)
     claimed, recorded = receipt.last(entry.Claimed), finished.result if finished else None
     retries = [event.value for event in claimed.events if event.name == "retrying"] if claimed and not finished else []
     output = transcript.restore(tx, recorded.content, recorded.whole) if recorded and not result else None
@@ -266,12 +271,10 @@ def _call(tx: Transaction, id: str, call: ToolCall, result: Message | None, key:
         output=result.content if result else facts.output[key or ""] if output is None else output,
         attachments=(result.attachments if result else recorded.attachments if recorded else None) or [],
         retrying=next((str(value["reason"]) for value in retries if value), None),
-        decision=Decision.of(answered.answer) if answered and _is_approval(answered) else None,
+        decision=Decision.of(answered.answer)
+        if answered and answered.wait and answered.wait.kind == "approval"
+        else None,
     )
-
-
-def _is_approval(answered: entry.Answered) -> bool:
-    return answered.wait is not None and answered.wait.kind == "approval"
 
 
 def _turn_items(

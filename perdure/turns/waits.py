@@ -12,7 +12,7 @@ from perdure.store.journal import Receipt
 from perdure.store.schema import TurnRow
 from perdure.store.transaction import Transaction
 from perdure.turns import admission, budget, outcomes, queue, reach, receipts, steering, views
-from perdure.types.items import Decision
+from perdure.types.conversations import Decision
 from perdure.types.journal import Answered, Deferred, Opened, Replied
 from perdure.types.messages import ToolResult
 from perdure.types.payloads import Report, ReportReply

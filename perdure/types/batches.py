@@ -3,14 +3,15 @@
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue
+from pydantic import AfterValidator, BaseModel, Field, JsonValue
 
 from perdure.text import clean
-from perdure.types.messages import AttachmentRef, Omittable, Usage
+from perdure.types.messages import AttachmentRef, Documented, Given, Omittable, Usage
 from perdure.types.tenants import Reach
 from perdure.types.turns import (
     MAX_ATTACHMENTS,
     Check,
+    Dollars,
     EndReason,
     LateResult,
     Metadata,
@@ -31,18 +32,14 @@ BatchPause = Literal["budget", "failures", "error"]
 BatchKind = Literal["items", "best_of", "evaluation"]
 Verdict = Literal["same", "changed", "improved", "regressed", "diverged"]
 
-_DOCUMENTED = ConfigDict(extra="forbid", use_attribute_docstrings=True)
-
 
 def workflow_id(batch_id: str) -> str:
     """No turn's id begins with a slash."""
     return f"/batches/{batch_id}"
 
 
-class Item(BaseModel, frozen=True):
+class Item(Given, frozen=True):
     """What one of a batch's turns is asked."""
-
-    model_config = _DOCUMENTED
 
     message: UserText
     id: Annotated[str, Field(min_length=1, max_length=200), AfterValidator(clean)] | None = None
@@ -51,21 +48,17 @@ class Item(BaseModel, frozen=True):
     attachments: Annotated[list[AttachmentRef], Field(max_length=MAX_ATTACHMENTS)] = []
 
 
-class Bounds(BaseModel, frozen=True):
+class Bounds(Given, frozen=True):
     """What holds for a batch as a whole. None leaves it as it is."""
-
-    model_config = _DOCUMENTED
 
     concurrency: Annotated[int, Field(ge=1, le=MAX_OPEN)] | None = None
     """How many items may be at work at once; 8 by default. Those that wait for an answer do not count."""
-    max_cost: Annotated[float, Field(ge=0, le=10**9)] | None = None
+    max_cost: Dollars | None = None
     """In dollars, for all its items and all their attempts. 0 is no limit."""
 
 
-class Batch(BaseModel, frozen=True):
+class Batch(Documented, frozen=True):
     """How a batch stands."""
-
-    model_config = ConfigDict(use_attribute_docstrings=True)
 
     id: str
     tenant: str | None

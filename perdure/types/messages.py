@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import BaseModel, Field, JsonValue
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
 from pydantic.json_schema import SkipJsonSchema
 
 from perdure.text import cut
@@ -12,6 +12,16 @@ _T = TypeVar("_T")
 
 Omittable = Annotated[_T | None, Field(exclude_if=lambda value: value is None)]
 """A field that is left out of the JSON when it is None."""
+
+
+class Documented(BaseModel, frozen=True):
+    """A type whose fields' docstrings are in the OpenAPI description. Reading them slows the import."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Given(Documented, frozen=True, extra="forbid", hide_input_in_errors=True):
+    """What a caller sends. A misspelt field is an error, and an error quotes no value, since that may be secret."""
 
 
 class Function(BaseModel, frozen=True):

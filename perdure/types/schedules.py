@@ -3,13 +3,12 @@
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from perdure.types.batches import Attempt
+from perdure.types.messages import Documented, Given
 
 Overlap = Literal["skip", "allow", "replace"]
-
-_DOCUMENTED = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
 
 def temporal_id(task_queue: str, schedule_id: str) -> str:
@@ -17,10 +16,8 @@ def temporal_id(task_queue: str, schedule_id: str) -> str:
     return f"/schedules/{task_queue}/{schedule_id}"
 
 
-class Timing(BaseModel, frozen=True):
+class Timing(Given, frozen=True):
     """When a schedule is due. It has either `cron` or `every`."""
-
-    model_config = _DOCUMENTED
 
     cron: Annotated[str, Field(max_length=200)] | None = None
     """Minute, hour, day of the month, month and day of the week, such as `0 3 * * MON-FRI`."""
@@ -39,10 +36,8 @@ class Due(BaseModel, frozen=True):
     at: float
 
 
-class Run(BaseModel, frozen=True):
+class Run(Documented, frozen=True):
     """What came of a time that was due: one turn, or a skip."""
-
-    model_config = _DOCUMENTED
 
     due_at: datetime
     turn: Attempt | None

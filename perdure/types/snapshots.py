@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
+
+from perdure.types.messages import Documented
 
 MAX_PATCH_BYTES = 256 * 1024
 MAX_PATCHES_BYTES = 4 * 1024 * 1024
@@ -11,8 +13,6 @@ Omission = Literal["ignored", "private", "too_large", "special", "unreadable", "
 """Snapshots hold each by its position, so a new one goes last."""
 
 Action = Literal["undo", "redo", "apply", "retry"]
-
-_DOCUMENTED = ConfigDict(use_attribute_docstrings=True)
 
 
 class Checkout(BaseModel, frozen=True):
@@ -38,10 +38,8 @@ class Base(BaseModel, frozen=True):
     """Names the increment that has its branches."""
 
 
-class Isolation(BaseModel, frozen=True):
+class Isolation(Documented, frozen=True):
     """The private copy in which a turn's conversation works, as it stands now."""
-
-    model_config = _DOCUMENTED
 
     base: Checkout | None
     """Where the workspace's HEAD was at the launch. None if the copy does not have the workspace's history."""
@@ -91,10 +89,8 @@ class Span(BaseModel, frozen=True):
         return not (self.after or self.gap)
 
 
-class FileDiff(BaseModel, frozen=True):
+class FileDiff(Documented, frozen=True):
     """One changed file or link. A renamed one is deleted and added."""
-
-    model_config = _DOCUMENTED
 
     path: str
     status: Literal["added", "modified", "deleted"]
@@ -116,10 +112,8 @@ class LeftOut(BaseModel, frozen=True):
     reason: Omission
 
 
-class Diff(BaseModel, frozen=True):
+class Diff(Documented, frozen=True):
     """What a turn or a step changed."""
-
-    model_config = _DOCUMENTED
 
     files: list[FileDiff] = []
     left_out: list[LeftOut] = []

@@ -6,18 +6,17 @@ import secrets
 from datetime import datetime
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue
+from pydantic import AfterValidator, BaseModel, Field, JsonValue
 from pydantic.json_schema import SkipJsonSchema
 
-from perdure.errors import TOO_LARGE
+from perdure.errors import TOO_LARGE, checking
 from perdure.text import clean, digest
-from perdure.types.messages import AttachmentRef, Message, Omittable, ToolCall, ToolSpec, Usage
+from perdure.types.messages import AttachmentRef, Documented, Given, Message, Omittable, ToolCall, ToolSpec, Usage
 from perdure.types.schemas import checked
 from perdure.types.snapshots import Isolation
 from perdure.types.tenants import TENANT_NAME, Reach, local
 
 MAX_MESSAGE_BYTES = 1024 * 1024
-MAX_METADATA_BYTES = 16 * 1024
 MAX_ANSWER = 100_000
 MAX_ATTACHMENTS = 20
 MAX_PAGE = 500
@@ -81,16 +80,16 @@ def _not_blank(text: str) -> str:
     return text
 
 
-def _metadata(metadata: dict[str, JsonValue]) -> dict[str, JsonValue]:
-    if len(json.dumps(metadata, ensure_ascii=False, allow_nan=False).encode()) > MAX_METADATA_BYTES:
-        raise ValueError(f"{TOO_LARGE} 16 KiB; pass an id instead of the data")
-    return metadata
+def json_within(kib: int, advice: str = "") -> AfterValidator:
+    """Make a validator that refuses a value whose JSON is larger than this."""
+    limit = f"{kib // 1024} MiB" if kib >= 1024 else f"{kib} KiB"
 
+    def check(value: object) -> object:
+        if len(json.dumps(value, ensure_ascii=False, allow_nan=False, default=dict).encode()) > kib * 1024:
+            raise ValueError(f"{TOO_LARGE} {limit}{advice}")
+        return value
 
-def _arguments(arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
-    if len(json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()) > MAX_MESSAGE_BYTES:
-        raise ValueError(f"{TOO_LARGE} 1 MiB")
-    return arguments
+    return AfterValidator(check)
 
 
 def _value(value: JsonValue) -> JsonValue:
@@ -102,8 +101,6 @@ def _value(value: JsonValue) -> JsonValue:
 def _declared(tools: list[ToolSpec]) -> list[ToolSpec]:
     if wrong := [tool.name[:100] for tool in tools if not re.fullmatch("[A-Za-z0-9_-]{1,64}", tool.name)]:
         raise ValueError(f"{wrong[0]!r} cannot name a tool; use up to 64 ASCII letters, digits, _ or -")
-    if sum(len(json.dumps(tool.model_dump(), ensure_ascii=False).encode()) for tool in tools) > 16 * MAX_METADATA_BYTES:
-        raise ValueError(f"{TOO_LARGE} 256 KiB")
     return tools
 
 
@@ -117,27 +114,28 @@ Id = Annotated[str, AfterValidator(_id), Field(json_schema_extra={"minLength": 1
 Line = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(clean)]
 Prose = Annotated[str, AfterValidator(_prose)]
 UserText = Annotated[Prose, AfterValidator(_not_blank)]
-Metadata = Annotated[dict[str, JsonValue], AfterValidator(_metadata)]
-Budget = Annotated[int, Field(ge=0, le=10**12)]
+Metadata = Annotated[dict[str, JsonValue], json_within(16, "; pass an id instead of the data")]
+Count = Annotated[int, Field(ge=0, le=10**12)]
+Seconds = Annotated[float, Field(ge=0, le=10**9)]
+Dollars = Annotated[float, Field(ge=0, le=10**9)]
 Protected = Annotated[list[Annotated[Line, AfterValidator(_inside)]], Field(max_length=100)]
 
 
-class Limits(BaseModel, frozen=True):
+class Limits(Documented, frozen=True):
     """How much a turn may use. 0 is no limit, and None leaves it to the agent or the worker's settings."""
 
-    model_config = ConfigDict(use_attribute_docstrings=True)
     SHARED: ClassVar = ("max_tokens", "max_cost")
     """The limits that a turn shares with those that it delegates."""
 
-    max_steps: Budget | None = None
+    max_steps: Count | None = None
     """How many model calls it may make. It is checked between steps."""
-    max_tokens: Budget | None = None
+    max_tokens: Count | None = None
     """Prompt and completion tokens, with those of the turn's children. It is checked between steps."""
-    max_seconds: Annotated[float, Field(ge=0, le=10**9)] | None = None
+    max_seconds: Seconds | None = None
     """The time since it began to run, pauses and sleep included. It interrupts a call."""
-    max_cost: Annotated[float, Field(ge=0, le=10**9)] | None = None
+    max_cost: Dollars | None = None
     """In dollars, with the turn's children. It is refused for a model with no price."""
-    max_checks: Budget | None = None
+    max_checks: Count | None = None
     """How often its check may fail."""
 
 
@@ -148,10 +146,8 @@ class Replay(BaseModel, frozen=True):
     from_step: int
 
 
-class TurnRequest(Limits, frozen=True):
+class TurnRequest(Limits, Given, frozen=True):
     """What starts a turn. A field that is None comes from the worker's settings."""
-
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, hide_input_in_errors=True)
 
     message: UserText
     """The task: at most 1 MiB."""
@@ -174,7 +170,7 @@ class TurnRequest(Limits, frozen=True):
     """The agent to use. The default is the conversation's, if it has one."""
     output_schema: Annotated[dict[str, JsonValue], AfterValidator(checked)] | None = None
     """A JSON Schema that the turn's `output` must meet."""
-    client_tools: Annotated[list[ToolSpec], Field(max_length=64), AfterValidator(_declared)] = []
+    client_tools: Annotated[list[ToolSpec], Field(max_length=64), AfterValidator(_declared), json_within(256)] = []
     """Tools that the caller runs itself. A call of one becomes a question, whose answer is its result."""
     model: Line | None = None
     """A name from the setting `models`, or a model of the default endpoint."""
@@ -202,6 +198,13 @@ class TurnRequest(Limits, frozen=True):
     """perdure's own: names the folder, settings and environment of the turn's terminal, which are in the home."""
     batch_id: SkipJsonSchema[Omittable[str]] = None
     replays: SkipJsonSchema[Omittable[Replay]] = None
+
+    @classmethod
+    def changes(cls, **given: object) -> dict[str, Any]:
+        """Check some of the fields by themselves, as for a retry. Those that are None are left out."""
+        given = {name: value for name, value in given.items() if value is not None}
+        with checking():
+            return cls.model_validate({"message": "-", **given}).model_dump(include=set(given))
 
     def choices(self) -> dict[str, Any]:
         """Return the fields as arguments for `Client.start`."""
@@ -291,17 +294,15 @@ class Waiting(BaseModel, frozen=True):
         )
 
 
-class Answer(BaseModel, frozen=True):
+class Answer(Given, frozen=True):
     """The answer to an approval."""
-
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     approved: bool
     reason: Annotated[str, Field(max_length=4096), AfterValidator(clean)] | None = None
     """Why not, for the model."""
     always: bool = False
     """Give the same answer to calls like this for the rest of the turn. It never waives an operator's approval."""
-    arguments: Annotated[dict[str, JsonValue], AfterValidator(_arguments)] | None = None
+    arguments: Annotated[dict[str, JsonValue], json_within(1024)] | None = None
     """Run the call with these instead. They are checked against the schema at once, and by the tool's own validators
     before it runs. The model is told.
     """
@@ -357,10 +358,8 @@ class UnknownOutcome(BaseModel, frozen=True):
     arguments: dict[str, JsonValue]
 
 
-class Check(BaseModel, frozen=True):
+class Check(Documented, frozen=True):
     """The newest verdict on a turn's answer."""
-
-    model_config = ConfigDict(use_attribute_docstrings=True)
 
     passed: bool
     attempts: int

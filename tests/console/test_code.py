@@ -11,7 +11,7 @@ from pydantic.json_schema import models_json_schema
 from perdure.server.access import Caller
 from perdure.server.responses import Problem
 from perdure.types.batches import Batch, ItemResult
-from perdure.types.items import Items
+from perdure.types.conversations import Items
 from perdure.types.schedules import Schedule
 from perdure.types.snapshots import Diff
 from perdure.types.tenants import DailyUsage

@@ -177,13 +177,9 @@ async def _give_results(client: Client, run: ag.RunAgentInput, cursor: Cursor, *
     for question in (await client.turn(cursor.turn_id)).questions:
         result, is_theirs = results.get(question.tool_call_id), question.prompt == Declared.prompt(question.tool)
         if question.from_user and (result or (is_theirs and has_moved_on)):
-            told = (
-                "The front end did not run it."
-                if result is None
-                else f"Error: {result.error}"
-                if result.error
-                else _text(result)
-            )
+            told = "The front end did not run it."
+            if result:
+                told = f"Error: {result.error}" if result.error else _text(result)
             await client.answer(cursor.turn_id, question.key, cut(told, MAX_ANSWER // 2))
             given = True
     return given
