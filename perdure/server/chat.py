@@ -5,12 +5,13 @@ This protocol can neither withdraw text nor ask a question. Fields that mean not
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 from fastapi import APIRouter, Body, Header, HTTPException, Request, Response
-from pydantic import AfterValidator, BaseModel, BeforeValidator, FailFast, Field, JsonValue
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, BeforeValidator, FailFast, Field, JsonValue, model_validator
 from pydantic_core import from_json
 
 from perdure.attachments import Attachment, user_message
@@ -18,7 +19,7 @@ from perdure.client import Client
 from perdure.errors import InvalidRequest, PerdureError, Unavailable
 from perdure.server.requests import Perdure, is_end_user
 from perdure.server.responses import STREAMS, EventStream, hold, status_of
-from perdure.text import digest
+from perdure.text import clean, digest
 from perdure.types.messages import Function, Message, ToolCall
 from perdure.types.turns import Line, Prose, Turn
 
@@ -26,8 +27,7 @@ MODEL = "perdure"
 PLAIN_MODEL = "perdure-plain"
 """Has no tools and saves no conversation: for the titles, tags and the like that a front end asks for."""
 
-FinishReason = Literal["stop", "length"]
-
+_CHUNK = "chat.completion.chunk"
 _PLAIN_PROMPT = "Answer in the form that is asked for."
 
 router = APIRouter(prefix="/v1", tags=["protocols"])
@@ -46,53 +46,28 @@ def _json_object(given: object) -> str:
     return "{}"
 
 
-def _not_text(kind: str) -> str:
-    if kind == "text":
-        raise ValueError("a text part needs its `text`")
-    return kind
+class Part(BaseModel):
+    """A part of a message. One that cannot be read, such as audio or a file by its id, is not yet an error."""
 
+    type: Annotated[str, Field(pattern="^[a-z_]{1,40}$")]
+    text: Prose | None = None
+    image_url: Any = None
+    file: Any = None
 
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: Prose
-
-
-class ImageUrl(BaseModel):
-    url: str
-
-
-class ImagePart(BaseModel):
-    type: Literal["image_url"]
-    image_url: ImageUrl
+    @model_validator(mode="after")
+    def _has_its_text(self) -> Self:
+        if self.type == "text" and self.text is None:
+            raise ValueError("a text part needs its `text`")
+        return self
 
     def attachment(self) -> Attachment:
-        return Attachment.from_url(self.image_url.url)
-
-
-class File(BaseModel):
-    file_data: str
-    filename: Line | None = None
-
-
-class FilePart(BaseModel):
-    type: Literal["file"]
-    file: File
-
-    def attachment(self) -> Attachment:
-        data = self.file.file_data
-        return Attachment.from_url(data if data.startswith("data:") else f"data:;base64,{data}", self.file.filename)
-
-
-class OtherPart(BaseModel):
-    """A part that cannot be read, such as audio or a file by its id."""
-
-    type: Annotated[str, Field(pattern="^[a-z_]{1,40}$"), AfterValidator(_not_text)]
-
-    def attachment(self) -> Attachment:
+        match self:
+            case Part(type="image_url", image_url={"url": str(url)}):
+                return Attachment.from_url(url)
+            case Part(type="file", file={"file_data": str(data), **rest}):
+                name = clean(str(rest.get("filename") or ""))
+                return Attachment.from_url(data if data.startswith("data:") else f"data:;base64,{data}", name)
         raise ValueError("must be an image, a PDF or text, sent as data")
-
-
-Part = Annotated[TextPart | ImagePart | FilePart | OtherPart, Field(union_mode="left_to_right")]
 
 
 class ChatFunction(BaseModel):
@@ -115,17 +90,14 @@ class ChatMessage(BaseModel):
 
     @property
     def text(self) -> str:
-        return "\n".join(part.text for part in self.content if isinstance(part, TextPart))
+        return "\n".join(part.text or "" for part in self.content if part.type == "text")
 
     def _said(self, is_new: bool) -> Message:
-        """Make a user's message.
-
-        A refused attachment in an old one becomes a note, since it is sent again each time.
-        """
+        """Make a user's message. A refused attachment in an old one becomes a note, since it comes each time."""
         texts, attachments = [self.text], []
         for part in self.content:
             try:
-                attachments += [] if isinstance(part, TextPart) else [part.attachment()]
+                attachments += [] if part.type == "text" else [part.attachment()]
             except ValueError as error:
                 if is_new:
                     raise InvalidRequest(f"messages: an attachment {error}.") from None
@@ -167,7 +139,7 @@ class ChatRequest(BaseModel):
 
 
 def _paired(messages: list[Message]) -> list[Message]:
-    """Each call with one result, in order. A front end loses results at a stop, and calls when it trims a thread."""
+    """Give each call one result, in order. A front end loses results at a stop, and calls when it trims a thread."""
     paired: list[Message] = []
     places: list[tuple[str, int]] = []
     for message in messages:
@@ -185,90 +157,43 @@ def _no_result(call: ToolCall) -> Message:
     return Message(role="tool", content="[The result of this call is not known.]", tool_call_id=call.id)
 
 
-class PromptDetails(BaseModel):
-    cached_tokens: int
+def _reply(turn: Turn, kind: str, *choices: Mapping[str, object]) -> dict[str, object]:
+    """Make a completion, or a chunk of one."""
+    head = {"id": turn.id, "object": kind, "created": int(turn.created_at.timestamp()), "model": MODEL}
+    return {**head, "choices": [{"index": 0, **each} for each in choices]}
 
 
-class ChatUsage(BaseModel):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-    prompt_tokens_details: PromptDetails
-    cost: float | None
+def _chunk(turn: Turn, delta: dict[str, str], finish: str | None = None) -> str:
+    return _data(_reply(turn, _CHUNK, {"delta": delta, "finish_reason": finish}))
 
 
-class Choice(BaseModel):
-    index: int = 0
-    message: Message
-    finish_reason: FinishReason
-
-
-class Completion(BaseModel):
-    id: str
-    object: Literal["chat.completion"] = "chat.completion"
-    created: int
-    model: str = MODEL
-    choices: list[Choice]
-    usage: ChatUsage
-
-
-class Model(BaseModel):
-    id: str = MODEL
-    object: Literal["model"] = "model"
-    created: int = 0
-    owned_by: str = "perdure"
-
-
-class Models(BaseModel):
-    object: Literal["list"] = "list"
-    data: list[Model] = [Model()]
-
-
-def _completion(turn: Turn, text: str) -> Completion:
-    choice = Choice(message=Message(role="assistant", content=text), finish_reason=_finish_reason(turn))
-    return Completion(id=turn.id, created=int(turn.created_at.timestamp()), choices=[choice], usage=_usage(turn))
-
-
-def _chunk(turn: Turn, delta: dict[str, JsonValue], finish: FinishReason | None = None) -> dict[str, object]:
-    return {
-        "id": turn.id,
-        "object": "chat.completion.chunk",
-        "created": int(turn.created_at.timestamp()),
-        "model": MODEL,
-        "choices": [{"index": 0, "delta": delta, "finish_reason": finish}],
-    }
-
-
-def _finish_reason(turn: Turn) -> FinishReason:
+def _finish_reason(turn: Turn) -> str:
     return "length" if turn.end_reason == "limit" else "stop"
 
 
-def _usage(turn: Turn) -> ChatUsage:
-    return ChatUsage(
-        prompt_tokens=turn.usage.prompt_tokens,
-        completion_tokens=turn.usage.completion_tokens,
-        total_tokens=turn.usage.total,
-        prompt_tokens_details=PromptDetails(cached_tokens=turn.usage.cached_tokens),
-        cost=turn.usage.cost,
-    )
+def _usage(turn: Turn) -> dict[str, object]:
+    counts = turn.usage.model_dump(exclude={"cached_tokens"})
+    details = {"cached_tokens": turn.usage.cached_tokens}
+    return {"usage": counts | {"total_tokens": turn.usage.total, "prompt_tokens_details": details}}
 
 
 @router.get("/models")
-async def list_models(client: Perdure) -> Models:
+async def list_models(client: Perdure) -> dict[str, object]:
     """`perdure`, which is the default agent, each named one, and `perdure-plain`, which has no tools."""
-    return Models(data=[Model(), *(Model(id=name) for name in await _agents(client)), Model(id=PLAIN_MODEL)])
+    names = [MODEL, *await _agents(client), PLAIN_MODEL]
+    models = [{"id": name, "object": "model", "created": 0, "owned_by": "perdure"} for name in names]
+    return {"object": "list", "data": models}
 
 
-@router.post("/chat/completions", response_model=Completion, responses=STREAMS)
+@router.post("/chat/completions", responses=STREAMS)
 async def complete_chat(
     client: Perdure,
     request: Request,
-    response: Response,
     body: Annotated[ChatRequest, Body(examples=[{"messages": [{"role": "user", "content": "Say hello."}]}])],
     x_conversation_key: Annotated[str, Header(description="Declares which replies share a cache.")] = "",
     idempotency_key: Annotated[str, Header(description="The same key again gives the same turn.")] = "",
     x_openwebui_task: Annotated[str, Header(description="Marks a request as one for `perdure-plain`.")] = "",
-) -> Completion | EventStream:
+) -> Response:
     """Run a turn on the last message. The tools, the model and the approvals are the agent's own.
 
     Each request is a new conversation, with the source `openai`. Its last message must be the user's, and may have
@@ -313,8 +238,8 @@ async def complete_chat(
         raise HTTPException(status_of(error), error.seen_by(client.reach), headers) from None
     if failure := _failure(turn):
         raise HTTPException(502, failure, headers)
-    response.headers.update(headers)
-    return _completion(turn, text)
+    choice = {"message": {"role": "assistant", "content": text}, "finish_reason": _finish_reason(turn)}
+    return JSONResponse(_reply(turn, "chat.completion", choice) | _usage(turn), headers=headers)
 
 
 async def _agents(client: Client, wanted: str | None = None) -> list[str]:
@@ -326,19 +251,19 @@ async def _agents(client: Client, wanted: str | None = None) -> list[str]:
 
 
 async def _chunks(client: Client, turn: Turn, with_usage: bool) -> AsyncGenerator[str]:
-    yield _data(_chunk(turn, {"role": "assistant", "content": ""}))
+    yield _chunk(turn, {"role": "assistant", "content": ""})
     async with aclosing(_paragraphs(client, turn.id)) as paragraphs:
         gap = ""
         async for paragraph in paragraphs:
-            yield _data(_chunk(turn, {"content": gap + paragraph}))
+            yield _chunk(turn, {"content": gap + paragraph})
             gap = "\n\n"
     turn = await client.turn(turn.id)
     if failure := _failure(turn):
         yield _error(failure)
         return
-    yield _data(_chunk(turn, {}, _finish_reason(turn)))
+    yield _chunk(turn, {}, _finish_reason(turn))
     if with_usage:
-        yield _data(_chunk(turn, {}) | {"choices": [], "usage": _usage(turn).model_dump()})
+        yield _data(_reply(turn, _CHUNK) | _usage(turn))
     yield "data: [DONE]\n\n"
 
 
@@ -351,7 +276,7 @@ def _data(value: object) -> str:
 
 
 async def _paragraphs(client: Client, turn_id: str) -> AsyncGenerator[str]:
-    """Each step's text once no retry can withdraw it, and a note wherever the turn waits or ends early."""
+    """Yield each step's text once no retry can withdraw it, and a note wherever the turn waits or ends early."""
     unsent: dict[str | None, list[str]] = {}
 
     def finished() -> str:
@@ -390,7 +315,7 @@ async def _paragraphs(client: Client, turn_id: str) -> AsyncGenerator[str]:
 
 
 async def _whole_reply(client: Client, turn_id: str) -> tuple[Turn, str]:
-    """The ended turn and its answer. With no answer, what it said on the way."""
+    """Wait for the turn's end, and return it with its answer or, if it has none, what it said on the way."""
     turn = await client.result(turn_id)
     return turn, turn.answer or "\n\n".join([each async for each in _paragraphs(client, turn_id)])
 

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import shutil
 import subprocess
 import threading
 from pathlib import Path
@@ -17,16 +16,7 @@ from tests.server.service import detail, kinds
 
 pytestmark = pytest.mark.no_temporal
 
-PACKAGE = "@ag-ui/client@1.0.5"
-
-
-@pytest.fixture(scope="session")
-def script(tmp_path_factory):
-    assert shutil.which("npm"), "These tests need Node.js 20 or newer, with npm."
-    folder = tmp_path_factory.mktemp("ag-ui")
-    flags = ["--no-package-lock", "--no-audit", "--no-fund", "--ignore-scripts", "--prefer-offline"]
-    subprocess.run(["npm", "install", "--prefix", folder, *flags, PACKAGE], check=True)
-    return shutil.copy(Path(__file__).with_name("agui_agent.mjs"), folder)
+SCRIPT = Path(__file__).with_name("agui_agent.mjs")
 
 
 @pytest.fixture(autouse=True)
@@ -36,11 +26,11 @@ def asking(project):
 
 
 @pytest.fixture
-async def run(script, http):
+async def run(http):
     """Makes one run of an agent in Node. The first needs `open`, the agent's options."""
     env = os.environ | {"URL": http.address.url, "TOKEN": http.address.token}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    node = await asyncio.create_subprocess_exec("node", script, env=env, limit=2**24, **pipes)
+    node = await asyncio.create_subprocess_exec("node", SCRIPT, env=env, limit=2**24, **pipes)
 
     async def run(may_fail=False, **order):
         node.stdin.write(json.dumps(order).encode() + b"\n")

@@ -208,10 +208,7 @@ async def _interrupted(client: Client, thread_id: str) -> Cursor | None:
 async def _history(
     client: Client, thread_id: str, earlier: Sequence[ag.UserMessage | ag.AssistantMessage]
 ) -> list[Message]:
-    """Give the earlier messages of a thread that began elsewhere.
-
-    Once it is a conversation, the store's copy counts.
-    """
+    """Give the earlier messages of a thread that began elsewhere. Once it is a conversation, the store's count."""
     try:
         if earlier:
             await client.conversation(thread_id, context=True)
