@@ -14,6 +14,7 @@ from functools import cache, partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 
@@ -72,20 +73,23 @@ class Database:
 
     async def transact(self, work: Callable[[Connection], _T], *, writes: bool) -> _T:
         """Run `work` in a transaction, in a thread."""
-        threads, in_use = self._writing if writes else self._reading, list[Connection]()
+        threads, in_use, is_given_up = self._writing if writes else self._reading, list[Any](), False
 
         def attempt(connection: Connection, is_last: bool = False) -> _T:
-            with connection.begin() as transaction:
-                in_use[:] = [connection]
-                try:
-                    return work(connection)
-                except exc.DBAPIError as error:
-                    # Nothing is committed yet. A connection may have outlived its server. And a stop locks a
-                    # parent and then its child, where a child's news goes the other way.
-                    may_pass = error.connection_invalidated or getattr(error.orig, "sqlstate", None) == _DEADLOCK
-                    if is_last or not may_pass or not in_use:
-                        raise
-                    transaction.rollback()
+            try:
+                with connection.begin() as transaction:
+                    in_use.append(connection.connection.dbapi_connection)
+                    try:
+                        return work(connection)
+                    except exc.DBAPIError as error:
+                        # Nothing is committed yet. A connection may have outlived its server. And a stop locks a
+                        # parent and then its child, where a child's news goes the other way.
+                        may_pass = error.connection_invalidated or getattr(error.orig, "sqlstate", None) == _DEADLOCK
+                        if is_last or is_given_up or not may_pass:
+                            raise
+                        transaction.rollback()
+            finally:
+                in_use.clear()  # the connection goes on to other work
             return attempt(connection, is_last=True)
 
         if not self.is_postgres:
@@ -96,8 +100,10 @@ class Database:
                 self._check_moving(threads, queued_at)
                 return await self._run(threads, attempt)
         except TimeoutError:
-            if in_use:
-                _hang_up(in_use.pop())
+            is_given_up = True
+            self._reading.stale_before = self._writing.stale_before = time.monotonic()
+            for connection in in_use.copy():
+                _hang_up(connection)
             raise self._away(f"it has not answered for {DEADLINE} seconds") from None
 
     def migrate(self) -> None:
@@ -178,25 +184,29 @@ class _Threads:
         self.free = asyncio.Semaphore(most)
         self.moved_at = 0.0
         """When a transaction last got through."""
+        self.stale_before = 0.0
+        """When the server last failed to answer. Another may have taken over, so older connections are made anew."""
         self._engine, self._most = engine, most
         self._queue = SimpleQueue[tuple[Callable[[Callable[[], Connection]], Any], asyncio.Future[Any]] | None]()
         self._threads: list[threading.Thread] = []
-        self._unfinished, self._is_closed = 0, False
+        self._unfinished, self._is_closed, self._closing = 0, False, threading.Lock()
 
     def submit(self, work: Callable[[Callable[[], Connection]], _T]) -> asyncio.Future[_T]:
         """Have a thread call `work` with a function that gives its connection."""
-        if self._is_closed:
-            raise RuntimeError("The store is closed.")
-        self._unfinished += 1
-        if len(self._threads) < min(self._unfinished, self._most):
-            self._threads.append(threading.Thread(target=self._serve, name="perdure-store", daemon=True))
-            self._threads[-1].start()
-        self._queue.put((work, future := asyncio.get_running_loop().create_future()))
+        with self._closing:
+            if self._is_closed:
+                raise RuntimeError("The store is closed.")
+            self._unfinished += 1
+            if len(self._threads) < min(self._unfinished, self._most):
+                self._threads.append(threading.Thread(target=self._serve, name="perdure-store", daemon=True))
+                self._threads[-1].start()
+            self._queue.put((work, future := asyncio.get_running_loop().create_future()))
         return future
 
     def close(self) -> None:
         """Wait for the work in hand, and cancel the rest."""
-        self._is_closed = True
+        with self._closing:
+            self._is_closed = True
         for _ in self._threads:
             self._queue.put(None)
         for thread in self._threads:
@@ -205,7 +215,15 @@ class _Threads:
 
     def _serve(self) -> None:
         with ExitStack() as stack:
-            connect = cache(lambda: stack.enter_context(self._engine.connect()))
+            kept, used_at = cache(lambda: stack.enter_context(self._engine.connect())), time.monotonic()
+
+            def connect() -> Connection:
+                nonlocal used_at
+                if used_at < self.stale_before and kept.cache_info().currsize:
+                    kept().invalidate()
+                used_at = time.monotonic()
+                return kept()
+
             while order := self._queue.get():
                 self._carry_out(*order, connect)
                 del order  # it may hold a large result
@@ -242,9 +260,9 @@ def disk_fault(url: URL) -> str | None:
     return None
 
 
-def _hang_up(connection: Connection) -> None:
-    """Free the thread that waits on this connection."""
-    with suppress(Exception), socket.socket(fileno=os.dup(connection.connection.fileno())) as line:
+def _hang_up(connection: Any) -> None:
+    """Free the thread that waits on this connection of the driver's."""
+    with suppress(Exception), socket.socket(fileno=os.dup(connection.fileno())) as line:
         line.shutdown(socket.SHUT_RDWR)
 
 
@@ -272,8 +290,31 @@ def _shown(url: URL) -> str:
     return url.set(query=where).render_as_string(hide_password=True).replace("%2C", ",")
 
 
+class _Sqlite(sqlite3.Connection):
+    """Ends a transaction wholly. A half-read cursor would keep its snapshot, and a commit that fails its lock."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._cursors = WeakSet[sqlite3.Cursor]()
+
+    def cursor(self, factory: Any = sqlite3.Cursor) -> Any:
+        self._cursors.add(cursor := super().cursor(factory))
+        return cursor
+
+    def commit(self) -> None:
+        try:
+            super().commit()
+        finally:
+            self.rollback()
+
+    def rollback(self) -> None:
+        for cursor in list(self._cursors):
+            cursor.close()
+        super().rollback()
+
+
 def _sqlite(url: URL, *, writes: bool) -> Engine:
-    engine = create_engine(url, connect_args={"timeout": TIMEOUT}, hide_parameters=True)
+    engine = create_engine(url, connect_args={"timeout": TIMEOUT, "factory": _Sqlite}, hide_parameters=True)
 
     @event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: Any) -> None:

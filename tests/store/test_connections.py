@@ -1,7 +1,8 @@
-"""On PostgreSQL, a lost connection, a frozen server and a failover are recovered from."""
+"""A kept connection is fit for its next transaction, whatever befell the last one or the server."""
 
 import asyncio
 import socket
+import sqlite3
 import threading
 from contextlib import closing
 from functools import partial
@@ -9,7 +10,7 @@ from functools import partial
 import psutil
 import psycopg
 import pytest
-from sqlalchemy import text
+from sqlalchemy import event, exc, text
 
 from perdure import Conflict, Unavailable
 from perdure.store import database
@@ -127,3 +128,92 @@ async def test_of_several_hosts_the_one_that_is_up_is_used(project, postgres, mo
             assert (await finish(client)).answer == "Done."
             assert "password" not in client._store.database.where
             assert await client._store.write(lambda tx: tx.run(text("SHOW lock_timeout")).scalar()) == "5s"
+
+
+@pytest.fixture
+def on_sqlite(project, tmp_path):
+    with closing(database.Database(project.settings(home=tmp_path))) as store:
+        with closing(sqlite3.connect(store.url.database, timeout=0, isolation_level=None)) as other:
+            other.execute("PRAGMA journal_mode = WAL")
+            other.execute("CREATE TABLE t (id INTEGER PRIMARY KEY, up REFERENCES t DEFERRABLE INITIALLY DEFERRED)")
+            other.execute("INSERT INTO t (id) VALUES (1), (2), (3)")
+            yield store, other
+
+
+async def test_a_commit_that_fails_keeps_no_lock(on_sqlite):
+    store, other = on_sqlite
+    with pytest.raises(exc.IntegrityError):
+        await store.transact(lambda db: db.execute(text("INSERT INTO t VALUES (4, 99)")), writes=True)
+    other.execute("INSERT INTO t (id) VALUES (4)")
+
+
+@pytest.mark.parametrize("writes", [False, True])
+async def test_work_that_fails_among_its_rows_leaves_no_old_snapshot(on_sqlite, writes):
+    def fail_at_the_first_row(connection):
+        rows = connection.execute(text("SELECT id FROM t"))
+        raise ValueError(rows.fetchone())
+
+    store, other = on_sqlite
+    with pytest.raises(ValueError, match="1") as _holds_the_rows:
+        await store.transact(fail_at_the_first_row, writes=writes)
+    other.execute("INSERT INTO t (id) VALUES (4)")
+    assert await store.transact(lambda db: db.scalar(text("SELECT count(*) FROM t")), writes=writes) == 4
+
+
+async def test_once_one_connection_has_not_answered_the_others_are_made_anew(project, postgres, monkeypatch):
+    all_busy = threading.Barrier(database.THREADS, timeout=60)
+
+    def backend(connection, wait=lambda: None):
+        wait()
+        return connection.scalar(text("SELECT pg_backend_pid()"))
+
+    with closing(database.Database(project.settings(database_url=postgres.new_database()))) as store:
+        each = [store.transact(partial(backend, wait=all_busy.wait), writes=False) for _ in range(database.THREADS)]
+        frozen = [psutil.Process(pid) for pid in await asyncio.gather(*each)]
+        try:
+            for process in frozen:
+                process.suspend()
+            with monkeypatch.context() as patch, pytest.raises(Unavailable, match="has not answered"):
+                patch.setattr(database, "DEADLINE", 0.5)
+                await store.transact(backend, writes=False)
+            assert await store.transact(backend, writes=False) not in [process.pid for process in frozen]
+        finally:
+            for process in frozen:
+                process.resume()
+
+
+async def test_giving_up_on_a_reconnection_does_not_connect_on_the_event_loop(project, postgres, monkeypatch):
+    url, connecting, release = postgres.new_database(), [], threading.Event()
+
+    def stall(*_):
+        connecting.append(threading.current_thread().name)
+        if len(connecting) == 1:
+            release.wait(60)
+
+    with closing(database.Database(project.settings(database_url=url))) as store:
+        ask = partial(store.transact, lambda db: db.scalar(text("SELECT 1")), writes=False)
+        await ask()
+        with psycopg.connect(url, autocommit=True) as connection:
+            connection.execute(OTHERS.replace("(pid)", "(pid, 60000)"), [connection.info.backend_pid])
+        event.listen(store.reader, "do_connect", stall)
+        monkeypatch.setattr(database, "DEADLINE", 0.5)
+        with pytest.raises(Unavailable, match="has not answered"):
+            await ask()
+        release.set()
+    assert connecting == ["perdure-store"]
+
+
+async def test_work_that_comes_as_the_store_closes_is_not_left_waiting(on_sqlite, monkeypatch):
+    store, start = on_sqlite[0], threading.Thread.start
+    closer = threading.Thread(target=store.close)
+
+    def start_and_be_overtaken(thread):
+        start(thread)
+        start(closer)
+        closer.join(0.1)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", start_and_be_overtaken)
+        work = asyncio.create_task(store.transact(lambda db: None, writes=False))
+        await asyncio.sleep(0)
+    assert work in (await asyncio.wait([work], timeout=20))[0]
