@@ -455,7 +455,7 @@ class Settings(ModelSettings):
     @property
     def secrets(self) -> list[str]:
         """Values to keep out of histories, logs and events."""
-        named, own = tuple(self.secret_variables), tuple(os.environ._data.items())  # type: ignore[attr-defined]
+        named, own = tuple(self.secret_variables), tuple(getattr(os.environ, "_data", os.environ).items())
         found = (*to_redact(own, named), *to_redact(tuple((self._environment or {}).items()), named))
         return sorted({*self.credentials, *self._dotenv_secrets, *found}, key=len, reverse=True)
 

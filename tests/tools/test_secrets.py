@@ -62,3 +62,10 @@ async def test_no_write_puts_the_mark_in_place_of_a_secret(call, workspace, monk
     ]
 
     assert {each.outcome for each in results} == {"error"} and file.read_text() == before
+
+
+def test_secrets_are_found_where_a_users_test_has_replaced_the_environment_with_a_dict(monkeypatch):
+    settings = Settings.load()
+    with monkeypatch.context() as patch:
+        patch.setattr("os.environ", {"SHOP_API_KEY": SECRET})
+        assert SECRET in settings.secrets
