@@ -132,12 +132,12 @@ async def test_of_several_hosts_the_one_that_is_up_is_used(project, postgres, mo
 
 @pytest.fixture
 def on_sqlite(project, tmp_path):
-    with closing(database.Database(project.settings(home=tmp_path))) as store:
-        with closing(sqlite3.connect(store.url.database, timeout=0, isolation_level=None)) as other:
-            other.execute("PRAGMA journal_mode = WAL")
-            other.execute("CREATE TABLE t (id INTEGER PRIMARY KEY, up REFERENCES t DEFERRABLE INITIALLY DEFERRED)")
-            other.execute("INSERT INTO t (id) VALUES (1), (2), (3)")
-            yield store, other
+    store = database.Database(project.settings(home=tmp_path))
+    with closing(store), closing(sqlite3.connect(store.url.database, timeout=0, isolation_level=None)) as other:
+        other.execute("PRAGMA journal_mode = WAL")
+        other.execute("CREATE TABLE t (id INTEGER PRIMARY KEY, up REFERENCES t DEFERRABLE INITIALLY DEFERRED)")
+        other.execute("INSERT INTO t (id) VALUES (1), (2), (3)")
+        yield store, other
 
 
 async def test_a_commit_that_fails_keeps_no_lock(on_sqlite):
