@@ -47,7 +47,12 @@ _DEFINITION = {
     "model": EMBEDDED,
     "quantize": "q8_0",
     "template": _TEMPLATE,
-    "parameters": {"num_ctx": CONTEXT_TOKENS, "num_predict": 1024, "stop": ["<|im_end|>", "<|im_start|>"]},
+    "parameters": {
+        "num_ctx": CONTEXT_TOKENS,
+        "num_predict": 1024,
+        "repeat_penalty": 1,  # none: Ollama's own has the model make up a path rather than repeat the user's
+        "stop": ["<|im_end|>", "<|im_start|>"],
+    },
 }
 
 

@@ -13,7 +13,7 @@ from perdure.types.messages import ToolSpec
 YEAR = 365 * 86_400
 LONGEST_TASK = 100_000
 
-_ADVANCED = ("background", "context", "glob", "replace_all", "unsandboxed")
+_ADVANCED = ("background", "context", "glob", "hosts", "replace_all", "unsandboxed")
 """The arguments that the embedded model is not shown."""
 
 

@@ -68,13 +68,16 @@ async def test_a_wrong_repository_names_the_setting(tmp_path):
 
 @pytest.mark.optin
 async def test_the_default_model_reads_a_file_and_answers_from_it(tmp_path):
-    tools = specs_for("embedded", [BUILT_IN[name] for name in sorted(BUILT_IN)])
+    tools = specs_for("embedded", [BUILT_IN[name].spec for name in sorted(BUILT_IN)])
 
     async with embedded(home=tmp_path) as endpoint:
         first = (await ask(endpoint, [TASK], tools)).message
         [call] = first.tool_calls
         assert (call.function.name, json.loads(call.function.arguments)["path"]) == ("read_file", "examples/launch.txt")
         second = (await ask(endpoint, [TASK, first, result(call)], tools)).message
+        another = Message(role="user", content="Read the file docs/notes.txt and tell me who wrote it.")
+        [call] = (await ask(endpoint, [another], tools)).message.tool_calls
+        assert json.loads(call.function.arguments)["path"] == "docs/notes.txt"
 
     assert "7421-MAPLE" in second.content
     assert not second.tool_calls

@@ -41,7 +41,7 @@ async def test_the_users_prompt_stands_and_the_embedded_model_keeps_its_short_on
     await finish(client, model="embedded")
     assert prompts(model) == ["Be terse.", SYSTEM_PROMPT]
     full, brief = (str(request.body["tools"]) for request in model.requests)
-    assert "background" in full and "background" not in brief and "read_file" in brief
+    assert "read_file" in brief and all(name in full and name not in brief for name in ("background", "hosts"))
 
 
 async def test_a_file_that_changes_while_the_approval_waits_is_kept(project, client, model):
