@@ -94,6 +94,7 @@ def _take_slot(tx: Transaction, turn: TurnRow) -> Bound | None:
     if (slot := turns.free_number(tx, turn, "slot", tx.settings.max_concurrent)) is None:
         return "slot"
     turn.place, turn.slot, turn.tenant_slot = "running", slot, tenant_slot
+    turn.check_at = min(turn.check_at or tx.now, tx.now + turns.CHECK_AFTER)  # it was put off if a crowd waited
     return None
 
 

@@ -158,3 +158,5 @@ async def test_a_crowd_of_waiting_turns_is_asked_after_less_often_than_one_that_
     assert await asked_after(6) == {running, *waiting}
     assert await asked_after(6) == {running}
     assert await asked_after(15) == {running, *waiting}
+    await store.write(waits.report, waiting[0], Report(waits=[]))
+    assert await asked_after(6) == {running, waiting[0]}
