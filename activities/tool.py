@@ -97,6 +97,7 @@ class ToolCalls:
     def __init__(self) -> None:
         self._running: dict[str, asyncio.Task[Outcome | Call]] = {}
         self._late: set[asyncio.Task[None]] = set()
+        self._draining: asyncio.Task[None] | None = None
 
     @activity.defn
     async def run_tool(self, order: ToolRequest) -> Outcome | Call:
@@ -279,14 +280,15 @@ class ToolCalls:
         )
         started = time.monotonic()
         running = asyncio.create_task(tool.run(claim.arguments, context))
-        leaving = asyncio.create_task(self._time_to_leave(tool))
+        draining = self._draining = self._draining or asyncio.create_task(activity.wait_for_worker_shutdown())
         with self.services.store.follower.sealing(turn_id) as sealed:
-            endings: list[asyncio.Future[Any]] = [running, sealed, leaving]
-            done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            endings: list[asyncio.Future[Any]] = [running, sealed]
+            done, _ = await asyncio.wait([*endings, draining], return_when=asyncio.FIRST_COMPLETED)
+            if done == {draining}:
+                done, _ = await asyncio.wait(endings, timeout=self._grace(tool), return_when=asyncio.FIRST_COMPLETED)
         if sealed in done:
             context.stopping.set()
         running.cancel()
-        leaving.cancel()
         if running in done:
             metrics.tool_seconds.labels(tool.name, running.result().outcome).observe(time.monotonic() - started)
             return running.result()
@@ -309,14 +311,12 @@ class ToolCalls:
         self._late.add(task)
         task.add_done_callback(self._late.discard)
 
-    async def _time_to_leave(self, tool: Tool) -> None:
+    def _grace(self, tool: Tool) -> float | None:
         """A drain leaves a command at once and a repeatable call after the grace. It waits for any other."""
         settings = self.services.settings
-        await activity.wait_for_worker_shutdown()
         if _recovery(tool) == "repeat":
-            await asyncio.sleep(settings.shutdown_grace)
-        elif not tool.detached or settings.drain_waits_for_commands:
-            await asyncio.Future()
+            return settings.shutdown_grace
+        return 0 if tool.detached and not settings.drain_waits_for_commands else None
 
     async def _retry_or_report(self, turn_id: str, call: Call, tool: Tool, error: TransientError) -> ToolResult:
         attempt = activity.info().attempt

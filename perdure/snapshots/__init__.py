@@ -13,6 +13,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -69,7 +70,7 @@ class TurnFiles:
             raise NoSnapshot("The workspace is perdure's home. Set `home` to another folder.")
         return [str(path.relative_to(self.workspace)) for path in found if path and self.workspace in path.parents]
 
-    @property
+    @cached_property
     def repository(self) -> Path:
         return self.settings.home / "snapshots" / f"{digest(ascii(self.plan.workspace))}.git"
 

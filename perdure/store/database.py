@@ -308,7 +308,7 @@ class _Sqlite(sqlite3.Connection):
             self.rollback()
 
     def rollback(self) -> None:
-        for cursor in list(self._cursors):
+        for cursor in list(self._cursors) if self._cursors else ():
             cursor.close()
         super().rollback()
 

@@ -192,8 +192,8 @@ def _saved_file(settings: Settings) -> Path:
 
 def _patterns(rules: Iterable[str], tool: str, *, denying: bool = False) -> dict[str | None, str]:
     """Give the tool's rules by their patterns. To deny one way of writing a path is to deny them all."""
-    writers = {name for name, each in BUILT_IN.items() if each.writes_path}
-    kin = writers if denying and tool in writers else ()
+    is_writer = denying and tool in BUILT_IN and BUILT_IN[tool].writes_path
+    kin = {name for name, each in BUILT_IN.items() if each.writes_path} if is_writer else ()
     split = ((*split_rule(rule), rule) for rule in rules)
     return {pattern: rule for name, pattern, rule in split if fnmatchcase(tool, name) or (pattern and name in kin)}
 
