@@ -79,6 +79,8 @@ class Database:
             try:
                 with connection.begin() as transaction:
                     in_use.append(connection.connection.dbapi_connection)
+                    if is_given_up:  # while it connected, with nothing to hang up on
+                        raise TimeoutError
                     try:
                         return work(connection)
                     except exc.DBAPIError as error:

@@ -46,7 +46,8 @@ async def test_a_reader_misses_nothing_when_every_connection_is_cut(project, pos
 async def test_a_frozen_server_gives_callers_an_error_and_is_used_again_once_it_thaws(project, tmp_path, monkeypatch):
     monkeypatch.setattr(database, "DEADLINE", 1)
     with Postgres(tmp_path / "postgres") as postgres:
-        async with project.client(worker=False, database_url=postgres.new_database()) as client:
+        project.values["database_url"] = postgres.new_database()
+        async with project.client(worker=False) as client:
             turn = await client.start("Go.")
             await client.turn(turn.id)
             server = psutil.Process(postgres.process.pid)
@@ -61,7 +62,9 @@ async def test_a_frozen_server_gives_callers_an_error_and_is_used_again_once_it_
                 for each in frozen:
                     each.resume()
             monkeypatch.undo()
-            assert [each.id for each in (await client.turns()).items] == [turn.id]
+            assert (await client.turn(turn.id)).id == turn.id
+        async with project.client(worker=False) as later:  # the first has waited for its threads
+            assert [each.id for each in (await later.turns()).items] == [turn.id]
 
 
 async def test_a_primary_that_is_read_only_for_a_while_is_waited_out(project, postgres, model, caplog):
