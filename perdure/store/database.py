@@ -75,24 +75,23 @@ class Database:
         """Run `work` in a transaction, in a thread."""
         threads, in_use, is_given_up = self._writing if writes else self._reading, list[Any](), False
 
-        def attempt(connection: Connection, is_last: bool = False) -> _T:
-            try:
-                with connection.begin() as transaction:
-                    in_use.append(connection.connection.dbapi_connection)
-                    if is_given_up:  # while it connected, with nothing to hang up on
-                        raise TimeoutError
-                    try:
-                        return work(connection)
-                    except exc.DBAPIError as error:
-                        # Nothing is committed yet. A connection may have outlived its server. And a stop locks a
-                        # parent and then its child, where a child's news goes the other way.
-                        may_pass = error.connection_invalidated or getattr(error.orig, "sqlstate", None) == _DEADLOCK
-                        if is_last or is_given_up or not may_pass:
-                            raise
-                        transaction.rollback()
-            finally:
-                in_use.clear()  # the connection goes on to other work
-            return attempt(connection, is_last=True)
+        def attempt(connection: Connection) -> _T:
+            is_last = False
+            while True:
+                try:
+                    with connection.begin() as transaction:
+                        in_use.append(connection.connection.dbapi_connection)
+                        if is_given_up:  # while it connected, with nothing to hang up on
+                            raise TimeoutError
+                        try:
+                            return work(connection)
+                        except exc.DBAPIError as error:
+                            if is_last or is_given_up or not _may_pass(error):
+                                raise
+                            transaction.rollback()
+                finally:
+                    in_use.clear()  # the connection goes on to other work
+                is_last = True
 
         if not self.is_postgres:
             return await self._run(threads, attempt)
@@ -246,6 +245,11 @@ class _Threads:
             settle()
 
 
+def _may_pass(error: exc.DBAPIError) -> bool:
+    """A connection may outlive its server. And a stop locks a parent first, where a child's news locks it last."""
+    return error.connection_invalidated or getattr(error.orig, "sqlstate", None) == _DEADLOCK
+
+
 def _pragma(text: str, connection: Connection) -> object:
     """Run it on SQLite's own connection, since some cannot be in a transaction."""
     return connection.connection.execute(f"PRAGMA {text}").fetchall()
@@ -325,6 +329,8 @@ def _sqlite(url: URL, *, writes: bool) -> Engine:
         # `fullfsync` makes the drive write it.
         for pragma in ("synchronous = FULL", "fullfsync = ON", "secure_delete = ON", "foreign_keys = ON"):
             connection.execute(f"PRAGMA {pragma}")
+        if writes:  # Each stream dirties two pages a commit. Hundreds would overflow the cache and the log every time.
+            connection.executescript("PRAGMA cache_size = -16000; PRAGMA wal_autocheckpoint = 4000")
 
     # Not the "begin" event: with any listener, every statement pays for dispatching events.
     begin = "BEGIN IMMEDIATE" if writes else "BEGIN"

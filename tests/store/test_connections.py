@@ -1,9 +1,11 @@
 """A kept connection is fit for its next transaction, whatever befell the last one or the server."""
 
 import asyncio
+import gc
 import socket
 import sqlite3
 import threading
+import weakref
 from contextlib import closing
 from functools import partial
 
@@ -161,6 +163,18 @@ async def test_work_that_fails_among_its_rows_leaves_no_old_snapshot(on_sqlite, 
         await store.transact(fail_at_the_first_row, writes=writes)
     other.execute("INSERT INTO t (id) VALUES (4)")
     assert await store.transact(lambda db: db.scalar(text("SELECT count(*) FROM t")), writes=writes) == 4
+
+
+async def test_what_a_transaction_was_given_is_freed_without_the_collector(on_sqlite):
+    work = partial(lambda db: None)
+    given = weakref.ref(work)
+    gc.disable()
+    try:
+        await on_sqlite[0].transact(work, writes=True)
+        del work
+        await eventually(lambda: given() is None)
+    finally:
+        gc.enable()
 
 
 async def test_once_one_connection_has_not_answered_the_others_are_made_anew(project, postgres, monkeypatch):
