@@ -285,6 +285,10 @@ class ToolCalls:
             endings: list[asyncio.Future[Any]] = [running, sealed]
             done, _ = await asyncio.wait([*endings, draining], return_when=asyncio.FIRST_COMPLETED)
             if done == {draining}:
+                # The next worker can only join a command, so one that is about to start must start here.
+                launched = calls_folder(services.settings) / call.key / "running"
+                while tool.detached and not (launched.exists() or running.done() or sealed.done()):
+                    await asyncio.sleep(0.01)
                 done, _ = await asyncio.wait(endings, timeout=self._grace(tool), return_when=asyncio.FIRST_COMPLETED)
         if sealed in done:
             context.stopping.set()
@@ -312,7 +316,7 @@ class ToolCalls:
         task.add_done_callback(self._late.discard)
 
     def _grace(self, tool: Tool) -> float | None:
-        """A drain leaves a command at once and a repeatable call after the grace. It waits for any other."""
+        """A drain leaves a command once it runs, and a repeatable call after the grace. It waits for any other."""
         settings = self.services.settings
         if _recovery(tool) == "repeat":
             return settings.shutdown_grace

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from perdure.tools import shell
 from tests.project import eventually, finish, first, results_of, settled
 from tests.scripted_model import call, say
 
@@ -88,6 +89,29 @@ async def test_a_command_is_left_running_for_the_next_worker(client, project, ne
 
     assert (await settled(client, turn)).answer == "Done."
     assert ledger() == ["once"] and "finished" in (await results_of(client, turn))[0]
+
+
+async def test_a_command_that_is_about_to_start_is_started_before_it_is_left(
+    client, project, next_worker, model, ledger, monkeypatch
+):
+    prepare, is_preparing, may_go_on = shell._prepare, threading.Event(), threading.Event()
+
+    def slowly(*args):
+        is_preparing.set()
+        may_go_on.wait()
+        return prepare(*args)
+
+    monkeypatch.setattr(shell, "_prepare", slowly)
+    model.script(call("shell", command=BUILD), say("Done."))
+    async with project.client(shutdown_grace=0):
+        turn = await client.start("Go.")
+        await eventually(is_preparing.is_set)
+        asyncio.get_running_loop().call_later(1, may_go_on.set)
+    (project.folder / "go").touch()
+    await next_worker()
+
+    assert (await settled(client, turn)).answer == "Done."
+    assert (await results_of(client, turn), ledger()) == (["finished\n"], ["once"])
 
 
 async def test_in_a_container_a_drain_waits_for_commands(client, project, model, ledger):
