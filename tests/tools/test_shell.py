@@ -166,8 +166,9 @@ async def test_attempts_at_once_start_the_command_once(context, workspace):
     assert (workspace / "ledger").read_text() == "ran\n"
 
 
-async def test_on_another_machine_the_outcome_is_unknown(resume, settings, workspace):
-    assert (await resume()).outcome == "unknown"
+async def test_with_no_trace_of_a_command_the_outcome_is_unknown(resume, settings, workspace):
+    result = await resume()
+    assert result.outcome == "unknown" and "on another machine or never started it" in result.content
     assert salvage(settings, "key") is None and not (workspace / "ledger").exists()
 
 

@@ -99,8 +99,8 @@ Once a sandbox has got in the way, ask for the hosts that it refused, or else se
     goes_on = is_running(folder)
     result = await in_thread(lambda: salvage(context.settings, context.idempotency_key))
     if result is None:
-        lost = f"The outcome is unknown: the command was started on another machine, by a lost worker. {CHECK_FIRST}"
-        return ToolResult(content=lost, outcome="unknown")
+        lost = "The outcome is unknown: its worker was lost, and either ran it on another machine or never started it."
+        return ToolResult(content=f"{lost} {CHECK_FIRST}", outcome="unknown")
     if commands.has_left_some(folder):
         left = commands.record(command, context)
         note = f"What it started runs on with the id {left.id}, and only stop_command can end it. Its log: {left.log}"
