@@ -39,6 +39,13 @@ async def test_each_problem_comes_with_its_fix(model, perdure):
     assert "PERDURE_MODEL" in problems["model"] and "The endpoint has: scripted" in problems["model"]
 
 
+async def test_an_endpoint_that_is_down_gets_its_advice_once(perdure):
+    done = await perdure("doctor", code=1, base_url=f"http://127.0.0.1:{free_port()}/v1")
+
+    [line] = [line for line in done.stdout.splitlines() if line.startswith("✗ model")]
+    assert "it was refused" in line and line.count("PERDURE_BASE_URL") == 1
+
+
 async def test_a_refused_key_and_a_damaged_store_are_named_and_the_key_is_not(project, model, perdure):
     project.home.mkdir()
     (project.home / "perdure.db").write_text("This is no database. " * 100)
