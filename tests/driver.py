@@ -24,7 +24,7 @@ from perdure.worker import runtime
 from perdure.workflows import effects, turn
 
 CONVERTER = pydantic_data_converter.payload_converter
-current = ContextVar("run")
+current, draining = ContextVar("run"), ContextVar("draining")
 
 
 class Closed(BaseException):
@@ -87,7 +87,7 @@ class Run:
             env = ActivityEnvironment()
             env.payload_converter = CONVERTER
             env.info = dataclasses.replace(env.info, workflow_id=self.id, attempt=attempt, is_local=is_local)
-            worker.running[env] = task = asyncio.create_task(env.run(self._attempt, worker.activities[name], arg))
+            worker.running[env] = task = asyncio.create_task(env.run(self._attempt, worker, name, arg))
             task.add_done_callback(self.driver.wake)
             await self.driver.until(task.done)  # like Temporal, it leaves an activity that is cancelled running
             del worker.running[env]
@@ -111,8 +111,9 @@ class Run:
     def get_external_workflow_handle(self, id):
         return SimpleNamespace(signal=lambda name, args: self.driver.signal(id, name, *args))
 
-    async def _attempt(self, function, arg):
-        return await call(function, arg)
+    async def _attempt(self, worker, name, arg):
+        draining.set(worker.draining)
+        return await call(worker.activities[name], arg)
 
 
 class Driver:
@@ -126,6 +127,8 @@ class Driver:
             patch.setattr(module, "workflow", _Current())
         patch.setattr(Cluster, "connect", lambda *args, **options: asyncio.sleep(0, self))
         patch.setattr(runtime, "Worker", self._worker)
+        # A worker has one such event, where the SDK's test environment has one for each activity.
+        patch.setattr(activity, "wait_for_worker_shutdown", lambda: draining.get().wait())
 
     async def close(self):
         self._is_closed = True
@@ -179,12 +182,13 @@ class Driver:
     @asynccontextmanager
     async def _worker(self, client, *, task_queue, activities, **options):
         named = {activity._Definition.must_from_callable(each).name: each for each in activities}
-        worker = self.workers[task_queue] = SimpleNamespace(activities=named, running={})
+        worker = self.workers[task_queue] = SimpleNamespace(activities=named, running={}, draining=asyncio.Event())
         self.wake()
         try:
             yield
         finally:
             del self.workers[task_queue]
+            worker.draining.set()
             for env in worker.running:
                 env.worker_shutdown()
                 env.cancel(activity.ActivityCancellationDetails(worker_shutdown=True))

@@ -22,7 +22,10 @@ class Receiver(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        change = Webhook(SECRET).verify(self.rfile.read(int(self.headers["content-length"])), dict(self.headers))
+        body = self.rfile.read(length := int(self.headers["content-length"]))
+        if len(body) < length:  # its sender was killed
+            return
+        change = Webhook(SECRET).verify(body, dict(self.headers))
         assert (change["id"], self.path) == (self.headers["webhook-id"], "/hook/")
         status = self.server.status
         (self.server.taken if status < 300 else self.server.refused).append(change)
