@@ -41,6 +41,8 @@ from perdure.types.steps import INLINE_CHARS, Call, Excerpt, ModelReply
 CACHED_CHARS = 64 * 1024 * 1024
 LONGEST_BACKOFF = 60
 ATTEMPTS_BEFORE_FALLBACK = 3
+STALE_AFTER = 1.0
+"""Seconds. An attempt that was held up or frozen for longer may have been overtaken by another worker's."""
 VALIDATOR_DELAYS = (0, 0.5, 1, 2, 4)
 QUOTA_SLOWDOWN = 8
 """A quota that names no time is tried again this many times more slowly than a provider that is down."""
@@ -119,6 +121,8 @@ class Attempt:
     context: Context
     new: list[Message]
     """What the request has after the context."""
+    looked_at: float
+    """When the call was found to have no reply."""
     replaced: Sequence[str | None] = ()
     """The hashes of the stored messages whose place the first of `new` take."""
 
@@ -127,7 +131,7 @@ class Attempt:
         cls, services: Services, plan: Plan, turn_id: str, call: ModelCall, known: Context | None = None
     ) -> "Attempt | ModelResult":
         """Begin an attempt, or return the call's result if it has one. That writes nothing, as a rule."""
-        store, cached = services.store, known or Context()
+        store, cached, looked_at = services.store, known or Context(), time.monotonic()
 
         def look(tx: Transaction) -> Attempt | ModelResult:
             if recorded := receipts.recorded_reply(tx, turn_id, call.step):
@@ -136,7 +140,7 @@ class Attempt:
             extends, messages = transcript.extension(tx, asking.step.head, cached.head)
             context = (cached if extends else Context()).extended(asking.step.head, messages)
             new = [transcript.restore_message(tx, each) for each in asking.step.new]
-            return cls(services, plan, call, asking, context, new)
+            return cls(services, plan, call, asking, context, new, looked_at)
 
         found = await patiently(lambda: store.read(look))
         if isinstance(found, Attempt) and (plan.tenant or plan.batch_id):
@@ -242,6 +246,8 @@ class Attempt:
         services, model = self.services, self.services.models.chain(request.model)[0]
         tokens = request.tokens if model.tokens_per_minute else 0
         known = await services.pacer.wait(services.store, self.asking.turn_id, model, tokens)
+        if time.monotonic() - self.looked_at > STALE_AFTER:
+            await patiently(lambda: services.store.read(receipts.require_unanswered, self.asking))
         started, about = time.monotonic(), {"gen_ai.request.model": model.name, "gen_ai.provider.name": model.provider}
         with tracing.span("chat", model.name, about | {"gen_ai.conversation.id": self.plan.conversation_id}) as note:
             try:

@@ -104,9 +104,9 @@ async def attempting(services: Services) -> AsyncIterator[str]:
         fix = "The worker's log has the traceback. Once it is mended, run `perdure turns retry`."
         raise give_up(Failure(kind="internal", message=f"{info.activity_type} failed with {cause}. {fix}")) from None
     except asyncio.CancelledError:
-        # The SDK would report these two routine causes as a crash, with a traceback.
+        # The SDK would report these routine causes as a crash, with a traceback.
         why = activity.cancellation_details()
-        if why and (why.worker_shutdown or why.timed_out):
+        if why and (why.worker_shutdown or why.timed_out or why.not_found):
             raise again("The worker is draining." if why.worker_shutdown else "The worker lost Temporal.", 0) from None
         raise
     finally:

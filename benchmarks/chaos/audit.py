@@ -98,7 +98,8 @@ def _asked_again(agent, events):
             text = event["value"]["text"] if "value" in event else texts[event["parentMessageId"]]
             stored_at[serials(text)[0]] = event["timestamp"] / 1000
     last_asked = {asked.request: asked.at for asked in agent.asked}
-    return [f"reply-{serial}" for serial, at in stored_at.items() if last_asked[agent.asked[serial].request] > at]
+    late = {serial: last_asked[agent.asked[serial].request] - at for serial, at in stored_at.items()}
+    return [f"reply-{serial}, {seconds:.2f} s after it was stored" for serial, seconds in late.items() if seconds > 0]
 
 
 def _missing_work(saved, events, ledger):

@@ -131,6 +131,11 @@ def recorded_reply(tx: Transaction, turn_id: str, step: Step) -> ModelResult | N
     return replied.result if replied else None
 
 
+def require_unanswered(tx: Transaction, asking: Asking) -> None:
+    if recorded_reply(tx, asking.turn_id, asking.step):
+        raise Superseded("Another attempt has answered this model call.")
+
+
 def begin_attempt(tx: Transaction, turn_id: str, step: Step) -> Asking:
     turn, found = turns.live(tx, turn_id, alone=True), Progress(step, [], [])
     if turn.attempts:

@@ -55,3 +55,13 @@ def start_and_wait(context: perdure.ToolContext) -> str:
     """Wait for the answer `done`."""
     mark(context)
     raise perdure.Wait(key="done")
+
+
+def freeze() -> str:
+    """Stop this worker after it has found that the step has no reply, and before it asks for one."""
+    if "FREEZE" in os.environ:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    return "Be brief."
+
+
+freezer = perdure.Agent("freezer", system_prompt=freeze, tools=["sleep"])

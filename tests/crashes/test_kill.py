@@ -4,6 +4,13 @@ import asyncio
 import signal
 import threading
 
+import psutil
+import pytest
+from temporalio.activity import ActivityCancellationDetails
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.testing import ActivityEnvironment
+
+from perdure.activities.services import attempting
 from tests.project import eventually, first, is_gone, kinds_of, messages_of, results_of, settled
 from tests.scripted_model import call, calls, say
 from tests.turns.test_delegation import team
@@ -122,6 +129,34 @@ async def test_a_frozen_workers_call_may_still_be_running_and_its_late_result_is
     done = await client.result(turn.id)
     assert [(late.tool, late.content) for late in done.late_results] == [("slow_write", "held")]
     assert "has now finished" in model.requests[2].messages[-1]["content"] and len(ledger()) == 1
+
+
+async def test_a_worker_that_thaws_does_not_ask_for_a_stored_reply(client, project, next_worker, model):
+    model.respond = lambda request: call("sleep", seconds=3600)
+    frozen = project.worker(variables={"FREEZE": "1"})
+    turn = await client.start("Go.", agent="freezer")
+    await eventually(lambda: psutil.Process(frozen.pid).status() == psutil.STATUS_STOPPED)
+    await next_worker()
+    await first(client, turn, "tool_started")
+
+    frozen.send_signal(signal.SIGCONT)
+    frozen.terminate()
+    await eventually(lambda: frozen.poll() is not None)
+
+    assert len(model.requests) == 1 and "Traceback" not in frozen.log.read_text()
+
+
+@pytest.mark.parametrize("why", ["worker_shutdown", "timed_out", "not_found"])
+async def test_an_attempt_that_temporal_has_given_up_on_ends_as_no_crash(why):
+    async def attempt():
+        async with attempting(None):
+            env.cancel(ActivityCancellationDetails(**{why: True}))
+            await asyncio.Future()
+
+    env = ActivityEnvironment()
+    with pytest.raises(ApplicationError) as raised:
+        await env.run(attempt)
+    assert raised.value.category == ApplicationErrorCategory.BENIGN
 
 
 async def test_each_kind_of_wait_survives_a_kill_inside_a_child(client, project, next_worker, model, ledger):
