@@ -3,11 +3,12 @@
 import secrets
 
 import perdure
-from perdure.activities import check, hooks
+from perdure.activities import check, hooks, tool
 from perdure.store.schema import journal
 from perdure.turns import admission, receipts, waits
 
 start, admit, run_check, apply = receipts.start, admission.admit, check._Checker._run_until_still, perdure.Client.apply
+supervise = tool.ToolCalls._supervise
 
 
 def start_with_no_memory(tx, turn_id, call, *claim):
@@ -21,6 +22,11 @@ def admit_twice(tx, turn, request, planner, **options):
         again = request.model_copy(update={"turn_id": None, "conversation_id": secrets.token_hex(8), "batch_id": None})
         admit(tx, admission.draft(tx, admission.Route(turn.namespace_id, turn.task_queue), again), again, planner)
     return admit(tx, turn, request, planner, **options)
+
+
+async def call_success_an_error(self, called, *args):
+    result = await supervise(self, called, *args)
+    return result.model_copy(update={"outcome": "error"}) if called.name == "append_if_approved" else result
 
 
 async def pass_any_check(self, *args):
@@ -42,3 +48,4 @@ async def make_no_branch(self, turn_id, **options):
 receipts.start, admission.admit, waits.call_back = start_with_no_memory, admit_twice, lambda *_: None
 check._Checker._run_until_still, perdure.Client.apply = pass_any_check, make_no_branch
 hooks.Hooks.before_tool, hooks.Hooks.after_tool = let_through, leave_as_it_is
+tool.ToolCalls._supervise = call_success_an_error
