@@ -130,7 +130,7 @@ def plan(objects: Objects, root: Path, changes: Iterable[Change]) -> list[Change
 
 def merge_lines(now: bytes, old: bytes, new: bytes) -> bytes:
     """Make the change from `old` to `new` in `now`, or raise `MergeConflict` with the lines that clash."""
-    with tempfile.TemporaryDirectory(prefix="perdure-git-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="perdure-git-", ignore_cleanup_errors=True) as scratch:
         for name, content in zip(_SIDES, (now, old, new), strict=True):
             Path(scratch, name).write_bytes(content)
         command = [GIT, "merge-file", "-p", *_SIDES]

@@ -78,7 +78,7 @@ class Repository:
     @contextmanager
     def draft(self) -> Iterator["Repository"]:
         """Give this repository with a copy of its index, which can be changed."""
-        with tempfile.TemporaryDirectory(prefix="perdure-git-") as folder:
+        with tempfile.TemporaryDirectory(prefix="perdure-git-", ignore_cleanup_errors=True) as folder:
             with suppress(FileNotFoundError):
                 shutil.copy2(self.own / "index", folder)
             yield Repository(self.top, Path(folder, "index"))

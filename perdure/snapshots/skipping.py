@@ -108,7 +108,9 @@ class Ignores:
         return False
 
     def _git(self, *arguments: str, index: Path | None = None) -> tuple[IO[bytes], IO[bytes]]:
-        empty = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="perdure-git-")))
+        empty = Path(
+            self._stack.enter_context(tempfile.TemporaryDirectory(prefix="perdure-git-", ignore_cleanup_errors=True))
+        )
         for name in ("objects", "refs", "info"):
             (empty / name).mkdir()
         (empty / "HEAD").write_text("ref: refs/heads/unused\n")

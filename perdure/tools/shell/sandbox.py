@@ -211,7 +211,7 @@ def find_bubblewrap(setting: Path | None) -> Path:
         program = find_program("bubblewrap", "bwrap", setting or (Path(system) if system else None))
     except Unavailable as error:
         raise SettingsError(f"The sandbox cannot start. {error}") from None
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         settings = Settings(home=Path(scratch, "home"), workspace=Path(scratch), bwrap_binary=program)
         launch = confine(settings, settings.workspace, "trial", {})
         argv = [*launch.argv, "/bin/sh", "-c", "echo confined"]
