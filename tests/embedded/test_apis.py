@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from perdure.embedded import Parts
-from perdure.settings import Settings
+from perdure.settings import SYSTEM_PROMPT, Settings
 from tests.project import first, kinds_of, roles_of
 
 pytestmark = [pytest.mark.optin, pytest.mark.timeout(900)]
@@ -17,6 +17,7 @@ async def test_a_real_model_reads_a_file_across_a_kill(project, tmp_path, api):
     with closing(Parts(Settings(home=tmp_path / "ollama"))) as parts:
         local = {"model": "embedded", "base_url": await parts.model(), "api": api, "extra_body": {"temperature": 0}}
         project.values |= {"model": "local", "models": {"local": local}, "builtin_tools": "read_file"}
+        project.values["system_prompt"] = SYSTEM_PROMPT  # under the long one, this small model makes up a path
         doomed = project.worker()
         async with project.client(worker=False) as client:
             turn = await client.start("Read the file launch.txt and tell me the launch code.")
