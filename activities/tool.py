@@ -33,6 +33,7 @@ from perdure.text import URL_SO_FAR, clean, cut, redact
 from perdure.tools import Tool, TransientError, Wait
 from perdure.tools.base import CHECK_FIRST, Ask, calls_folder
 from perdure.tools.builtin import ask_user
+from perdure.tools.shell.commands import was_launched
 from perdure.turns import evaluation, receipts, waits
 from perdure.turns.receipts import Outcome
 from perdure.types.events import Event, Retrying, ToolProgress
@@ -286,8 +287,8 @@ class ToolCalls:
             done, _ = await asyncio.wait([*endings, draining], return_when=asyncio.FIRST_COMPLETED)
             if done == {draining}:
                 # The next worker can only join a command, so one that is about to start must start here.
-                launched = calls_folder(services.settings) / call.key / "running"
-                while tool.detached and not (launched.exists() or running.done() or sealed.done()):
+                folder = calls_folder(services.settings) / call.key
+                while tool.detached and not (was_launched(folder) or running.done() or sealed.done()):
                     await asyncio.sleep(0.01)
                 done, _ = await asyncio.wait(endings, timeout=self._grace(tool), return_when=asyncio.FIRST_COMPLETED)
         if sealed in done:

@@ -76,7 +76,7 @@ class Database:
         threads, in_use, is_given_up = self._writing if writes else self._reading, list[Any](), False
 
         def attempt(connection: Connection) -> _T:
-            is_last = False
+            is_last = False  # a closure that called itself would hold `work` until a collection
             while True:
                 try:
                     with connection.begin() as transaction:
@@ -86,7 +86,7 @@ class Database:
                         try:
                             return work(connection)
                         except exc.DBAPIError as error:
-                            if is_last or is_given_up or not _may_pass(error):
+                            if is_last or is_given_up or not _is_worth_repeating(error):
                                 raise
                             transaction.rollback()
                 finally:
@@ -245,8 +245,12 @@ class _Threads:
             settle()
 
 
-def _may_pass(error: exc.DBAPIError) -> bool:
-    """A connection may outlive its server. And a stop locks a parent first, where a child's news locks it last."""
+def _is_worth_repeating(error: exc.DBAPIError) -> bool:
+    """Say whether a transaction that has committed nothing may get through at a second attempt.
+
+    A kept connection may have outlived its server. And a stop locks a parent and then its child, where a child's news
+    goes the other way, so the two can deadlock.
+    """
     return error.connection_invalidated or getattr(error.orig, "sqlstate", None) == _DEADLOCK
 
 

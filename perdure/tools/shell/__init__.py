@@ -87,7 +87,7 @@ Once a sandbox has got in the way, ask for the hosts that it refused, or else se
             raise ToolError(f"The command did not run: {error}") from None
         except OSError as error:
             raise ToolError(f"The command did not run: perdure could not start it ({error.strerror}).") from None
-    if (folder / "running").exists():
+    if commands.was_launched(folder):
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(FIRST_LOOK if background else None):

@@ -38,7 +38,7 @@ _WIDTH = 1000
 def salvage(settings: Settings, key: str, *, whole: bool = False) -> ToolResult | None:
     """A command's result if it has finished, else its output so far. None if it did not run on this machine."""
     folder = calls_folder(settings) / key
-    if not (folder / "running").exists():
+    if not was_launched(folder):
         return None
     # The status is read first: once it is there, the output is whole.
     status = (folder / "status").read_text(encoding="utf-8") if (folder / "status").exists() else "running"
@@ -127,6 +127,11 @@ def _output(settings: Settings, key: str, whole: bool) -> str:
         return cut(text, PAGE)
     kept = "The whole output is" if size == len(data) else f"The first and last 2 MB of all {size:,} bytes are"
     return cut(text, PAGE, f"{kept} in {path}. Use read_file, grep or sed on it.")
+
+
+def was_launched(folder: Path) -> bool:
+    """Say whether this machine has started the command, which may since have ended."""
+    return (folder / "running").exists()
 
 
 def is_running(folder: Path) -> bool:
