@@ -1,6 +1,7 @@
 import pytest
 
 from perdure.server import serving
+from tests.console.using import sign_in
 
 
 @pytest.fixture
@@ -22,5 +23,5 @@ async def address(client):
 @pytest.fixture
 async def console(address, page):
     """The console, opened by the link that `perdure serve` prints."""
-    await page.goto(address.console_url)
+    await sign_in(page, address.console_url)
     return page

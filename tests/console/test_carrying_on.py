@@ -6,7 +6,7 @@ import pytest
 from playwright.async_api import expect
 
 from perdure.server import serving
-from tests.console.using import answered, button, send, visit
+from tests.console.using import answered, button, send, sign_in, visit
 from tests.project import eventually, finish, kinds_of
 from tests.scripted_model import call, calls, say
 from tests.server.service import spawn
@@ -37,7 +37,7 @@ async def test_the_page_carries_on_through_a_kill_of_the_server_and_shows_nothin
     command = "echo early; until [ -e go ]; do sleep 0.1; done; echo late"
     model.script(calls(("shell", {"command": command}), text="Wait."), say("Done."))
     server = await spawn(project, port)
-    await page.goto(f"http://127.0.0.1:{port}/#token=a-token-for-tests")
+    await sign_in(page, f"http://127.0.0.1:{port}/#token=a-token-for-tests")
     await send(page, "Run it.")
     await expect(page.locator(".output")).to_have_text("early")
 
@@ -64,7 +64,7 @@ async def test_a_conversation_whose_events_were_pruned_still_shows_its_messages(
             return "TOOL_CALL_RESULT" not in await kinds_of(client, turn)
 
         await eventually(is_pruned)
-        await page.goto(address.console_url)
+        await sign_in(page, address.console_url)
         await page.get_by_role("link", name="Read it.").click()
 
         await answered(page, "Read.")

@@ -6,7 +6,7 @@ import threading
 import pytest
 from playwright.async_api import expect
 
-from tests.console.using import answered, button, in_both_browsers, send
+from tests.console.using import answered, button, in_both_browsers, send, sign_in
 from tests.scripted_model import call, calls, fail, say
 
 UNTIL_GO = "echo early; until [ -e go ]; do sleep 0.1; done; echo late"
@@ -46,7 +46,7 @@ async def test_calls_are_approved_and_denied_with_their_command_or_diff_in_view(
         call("edit_file", path="a.txt", old="old", new="new"), call("shell", command="rm a.txt #\u202e"), say("Kept.")
     )
     await client.start("Tidy up.", approval="ask")
-    await page.goto(address.console_url)
+    await sign_in(page, address.console_url)
     await page.get_by_role("link", name="Tidy up.").click()
 
     edit = page.get_by_role("form", name="edit_file needs your approval")

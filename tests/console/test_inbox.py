@@ -3,7 +3,7 @@
 import pytest
 from playwright.async_api import expect
 
-from tests.console.using import answered, button, visit
+from tests.console.using import answered, button, sign_in, visit
 from tests.project import finish
 from tests.scripted_model import call, fail, say
 
@@ -16,7 +16,7 @@ async def test_on_a_phone_a_paused_turn_is_retried_and_a_delegated_call_approved
     waiting = await finish(client, "Have it counted.", approval="ask")
     model.script(say("The notes."), say("3"), say("Three."))
     await page.set_viewport_size({"width": 360, "height": 700})
-    await page.goto(address.console_url)
+    await sign_in(page, address.console_url)
     await page.get_by_role("button", name="Menu").click()
     await page.get_by_role("link", name="Inbox 2").click()
 

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.async_api import expect
 
-from tests.console.using import answered, button, send, visit
+from tests.console.using import answered, button, send, sign_in, visit
 from tests.project import finish
 from tests.scripted_model import call, fail, say
 from tests.server.service import caller
@@ -51,7 +51,7 @@ async def test_an_end_users_token_shows_only_their_chat(client, address, page, m
         token = (await http.post("/v1/tokens", json={"tenant": "ada"})).json()["token"]
     refused = []
     page.on("response", lambda response: response.status == 403 and refused.append(response.url))
-    await page.goto(f"{address.url}/#token={token}")
+    await sign_in(page, f"{address.url}/#token={token}")
     await send(page, "Write it.")
     await answered(page, "Written.")
 
@@ -65,7 +65,7 @@ async def test_nothing_outlives_a_revoked_token_and_its_user_is_told_nothing_of_
     model.script(fail(401, "Bad key."))
     async with caller(address.url, address.token) as http:
         ada, bob = [(await http.post("/v1/tokens", json={"tenant": name})).json() for name in ("ada", "bob")]
-        await page.goto(f"{address.url}/#token={ada['token']}")
+        await sign_in(page, f"{address.url}/#token={ada['token']}")
         await page.get_by_label("Message").fill("Ada's draft.")
         other = await page.context.new_page()
         await other.goto(f"{address.url}/#/conversation=gone")

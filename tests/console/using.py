@@ -27,10 +27,15 @@ async def answered(page, *texts):
     await expect(button(page, "Send")).to_be_visible()
 
 
+async def sign_in(page, link):
+    """Follow a link with a token, and wait out the reload. Chromium may drop a route that is added during one."""
+    await page.goto(link)
+    await expect(page.locator("#app")).to_be_visible()
+
+
 async def visit(page, address, view="", **ids):
     """Sign in, and open a view, such as `inbox` or `conversation=id`."""
-    await page.goto(address.console_url)
-    await expect(page.locator("#app")).to_be_visible()
+    await sign_in(page, address.console_url)
     await page.goto(f"{address.url}/#/{view or urlencode(ids)}")
 
 
