@@ -46,6 +46,15 @@ async def test_an_endpoint_that_is_down_gets_its_advice_once(perdure):
     assert "it was refused" in line and line.count("PERDURE_BASE_URL") == 1
 
 
+async def test_a_busy_provider_is_not_taken_for_a_wrong_address(model, perdure):
+    model.script(fail(503, "Overloaded"))
+
+    done = await perdure("doctor", code=1)
+
+    [line] = [line for line in done.stdout.splitlines() if line.startswith("✗ model")]
+    assert "Overloaded. A turn would wait and try again." in line and "PERDURE_BASE_URL" not in line
+
+
 async def test_a_refused_key_and_a_damaged_store_are_named_and_the_key_is_not(project, model, perdure):
     project.home.mkdir()
     (project.home / "perdure.db").write_text("This is no database. " * 100)

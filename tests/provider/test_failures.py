@@ -230,6 +230,18 @@ async def test_an_endpoint_that_is_down_is_named(connect):
     assert f"{place} failed: it was refused" in str(error)
 
 
+async def test_a_host_that_is_not_found_is_named_with_its_setting(connect, monkeypatch):
+    def not_found(*_, **__):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", not_found)
+
+    error = await failure(connect(base_url="http://typo.invalid/v1"))
+
+    assert "typo.invalid failed: its host was not found (Name or service not known)" in str(error)
+    assert "PERDURE_BASE_URL" in str(error)
+
+
 @pytest.mark.parametrize("headers", [{"x": "a" * 200_000}, {"no name": "a"}], ids=["oversized", "malformed"])
 async def test_a_header_that_cannot_be_read_is_a_failed_connection(wire, headers):
     error = await failure(wire, fail(200, headers=headers))
