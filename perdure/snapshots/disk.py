@@ -9,7 +9,6 @@ import re
 import stat
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
@@ -28,6 +27,7 @@ from perdure.snapshots.objects import (
     is_file,
     is_folder,
     mark,
+    scratch_folder,
 )
 from perdure.text import clean, cut, digest
 from perdure.tools.paths import GIT
@@ -130,7 +130,7 @@ def plan(objects: Objects, root: Path, changes: Iterable[Change]) -> list[Change
 
 def merge_lines(now: bytes, old: bytes, new: bytes) -> bytes:
     """Make the change from `old` to `new` in `now`, or raise `MergeConflict` with the lines that clash."""
-    with tempfile.TemporaryDirectory(prefix="perdure-git-", ignore_cleanup_errors=True) as scratch:
+    with scratch_folder() as scratch:
         for name, content in zip(_SIDES, (now, old, new), strict=True):
             Path(scratch, name).write_bytes(content)
         command = [GIT, "merge-file", "-p", *_SIDES]

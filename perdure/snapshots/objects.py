@@ -68,6 +68,11 @@ def git(*arguments: str | Path, input: bytes | IO[bytes] = b"", env: Mapping[str
     return bytes(done.stdout)
 
 
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """Make a folder for git to work in. A thread may still be filling it when the process leaves and removes it."""
+    return tempfile.TemporaryDirectory(prefix="perdure-git-", ignore_cleanup_errors=True)
+
+
 def make_bare(folder: Path) -> None:
     for name in ("objects/pack", "refs", "info"):
         (folder / name).mkdir(parents=True, exist_ok=True)

@@ -7,13 +7,12 @@ since the job's processes see the copy at the original's own path.
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from perdure.snapshots.disk import MAX_FILE_BYTES
-from perdure.snapshots.objects import NoSnapshot, git, users_environment
+from perdure.snapshots.objects import NoSnapshot, git, scratch_folder, users_environment
 from perdure.snapshots.skipping import git_folders
 from perdure.tools.paths import ORIGIN, repository_of
 
@@ -78,7 +77,7 @@ class Repository:
     @contextmanager
     def draft(self) -> Iterator["Repository"]:
         """Give this repository with a copy of its index, which can be changed."""
-        with tempfile.TemporaryDirectory(prefix="perdure-git-", ignore_cleanup_errors=True) as folder:
+        with scratch_folder() as folder:
             with suppress(FileNotFoundError):
                 shutil.copy2(self.own / "index", folder)
             yield Repository(self.top, Path(folder, "index"))

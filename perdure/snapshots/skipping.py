@@ -8,7 +8,6 @@ import ctypes
 import os
 import re
 import sys
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -21,7 +20,7 @@ from cachetools import LRUCache
 from inotify_simple import INotify, flags
 
 from perdure.settings.sources import config_home
-from perdure.snapshots.objects import NoSnapshot, git, start_git, users_environment
+from perdure.snapshots.objects import NoSnapshot, git, scratch_folder, start_git, users_environment
 from perdure.text import clean
 from perdure.tools.paths import repository_of
 from perdure.types.snapshots import Checkout
@@ -108,9 +107,7 @@ class Ignores:
         return False
 
     def _git(self, *arguments: str, index: Path | None = None) -> tuple[IO[bytes], IO[bytes]]:
-        empty = Path(
-            self._stack.enter_context(tempfile.TemporaryDirectory(prefix="perdure-git-", ignore_cleanup_errors=True))
-        )
+        empty = Path(self._stack.enter_context(scratch_folder()))
         for name in ("objects", "refs", "info"):
             (empty / name).mkdir()
         (empty / "HEAD").write_text("ref: refs/heads/unused\n")
