@@ -5,7 +5,7 @@ This protocol can neither withdraw text nor ask a question. Fields that mean not
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Annotated, Any, Literal, Self
 
@@ -20,14 +20,14 @@ from perdure.errors import InvalidRequest, PerdureError, Unavailable
 from perdure.server.requests import Perdure, is_end_user
 from perdure.server.responses import STREAMS, EventStream, hold, status_of
 from perdure.text import clean, digest
-from perdure.types.messages import Function, Message, ToolCall
+from perdure.types.messages import Function, Message, Omittable, ToolCall
 from perdure.types.turns import Line, Prose, Turn
 
 MODEL = "perdure"
 PLAIN_MODEL = "perdure-plain"
 """Has no tools and saves no conversation: for the titles, tags and the like that a front end asks for."""
 
-_CHUNK = "chat.completion.chunk"
+_Kind = Literal["chat.completion", "chat.completion.chunk"]
 _PLAIN_PROMPT = "Answer in the form that is asked for."
 
 router = APIRouter(prefix="/v1", tags=["protocols"])
@@ -157,35 +157,81 @@ def _no_result(call: ToolCall) -> Message:
     return Message(role="tool", content="[The result of this call is not known.]", tool_call_id=call.id)
 
 
-def _reply(turn: Turn, kind: str, *choices: Mapping[str, object]) -> dict[str, object]:
-    """Make a completion, or a chunk of one."""
-    head = {"id": turn.id, "object": kind, "created": int(turn.created_at.timestamp()), "model": MODEL}
-    return {**head, "choices": [{"index": 0, **each} for each in choices]}
+class ReplyMessage(BaseModel):
+    role: Omittable[Literal["assistant"]] = None
+    content: Omittable[str] = None
 
 
-def _chunk(turn: Turn, delta: dict[str, str], finish: str | None = None) -> str:
-    return _data(_reply(turn, _CHUNK, {"delta": delta, "finish_reason": finish}))
+class Choice(BaseModel):
+    """A completion's choice has a `message`, and a chunk's has a `delta`."""
+
+    index: int = 0
+    message: Omittable[ReplyMessage] = None
+    delta: Omittable[ReplyMessage] = None
+    finish_reason: Literal["stop", "length"] | None = None
 
 
-def _finish_reason(turn: Turn) -> str:
+class PromptDetails(BaseModel):
+    cached_tokens: int
+
+
+class ChatUsage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+    cost: float | None
+
+
+class Completion(BaseModel):
+    """A whole reply, or a chunk of one."""
+
+    id: str
+    object: _Kind
+    created: int
+    model: str = MODEL
+    choices: list[Choice]
+    usage: Omittable[ChatUsage] = None
+
+
+class Model(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int = 0
+    owned_by: str = "perdure"
+
+
+class Models(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Model]
+
+
+def _completion(turn: Turn, kind: _Kind, *choices: Choice, usage: ChatUsage | None = None) -> Completion:
+    return Completion(
+        id=turn.id, object=kind, created=int(turn.created_at.timestamp()), choices=[*choices], usage=usage
+    )
+
+
+def _chunk(turn: Turn, *choices: Choice, usage: ChatUsage | None = None) -> str:
+    return _data(_completion(turn, "chat.completion.chunk", *choices, usage=usage).model_dump())
+
+
+def _finish_reason(turn: Turn) -> Literal["stop", "length"]:
     return "length" if turn.end_reason == "limit" else "stop"
 
 
-def _usage(turn: Turn) -> dict[str, object]:
-    counts = turn.usage.model_dump(exclude={"cached_tokens"})
-    details = {"cached_tokens": turn.usage.cached_tokens}
-    return {"usage": counts | {"total_tokens": turn.usage.total, "prompt_tokens_details": details}}
+def _usage(turn: Turn) -> ChatUsage:
+    details = PromptDetails(cached_tokens=turn.usage.cached_tokens)
+    return ChatUsage(**dict(turn.usage), total_tokens=turn.usage.total, prompt_tokens_details=details)
 
 
 @router.get("/models")
-async def list_models(client: Perdure) -> dict[str, object]:
+async def list_models(client: Perdure) -> Models:
     """`perdure`, which is the default agent, each named one, and `perdure-plain`, which has no tools."""
-    names = [MODEL, *await _agents(client), PLAIN_MODEL]
-    models = [{"id": name, "object": "model", "created": 0, "owned_by": "perdure"} for name in names]
-    return {"object": "list", "data": models}
+    return Models(data=[Model(id=name) for name in (MODEL, *await _agents(client), PLAIN_MODEL)])
 
 
-@router.post("/chat/completions", responses=STREAMS)
+@router.post("/chat/completions", response_model=Completion, responses=STREAMS)
 async def complete_chat(
     client: Perdure,
     request: Request,
@@ -238,8 +284,8 @@ async def complete_chat(
         raise HTTPException(status_of(error), error.seen_by(client.reach), headers) from None
     if failure := _failure(turn):
         raise HTTPException(502, failure, headers)
-    choice = {"message": {"role": "assistant", "content": text}, "finish_reason": _finish_reason(turn)}
-    return JSONResponse(_reply(turn, "chat.completion", choice) | _usage(turn), headers=headers)
+    choice = Choice(message=ReplyMessage(role="assistant", content=text), finish_reason=_finish_reason(turn))
+    return JSONResponse(_completion(turn, "chat.completion", choice, usage=_usage(turn)).model_dump(), headers=headers)
 
 
 async def _agents(client: Client, wanted: str | None = None) -> list[str]:
@@ -251,19 +297,19 @@ async def _agents(client: Client, wanted: str | None = None) -> list[str]:
 
 
 async def _chunks(client: Client, turn: Turn, with_usage: bool) -> AsyncGenerator[str]:
-    yield _chunk(turn, {"role": "assistant", "content": ""})
+    yield _chunk(turn, Choice(delta=ReplyMessage(role="assistant", content="")))
     async with aclosing(_paragraphs(client, turn.id)) as paragraphs:
         gap = ""
         async for paragraph in paragraphs:
-            yield _chunk(turn, {"content": gap + paragraph})
+            yield _chunk(turn, Choice(delta=ReplyMessage(content=gap + paragraph)))
             gap = "\n\n"
     turn = await client.turn(turn.id)
     if failure := _failure(turn):
         yield _error(failure)
         return
-    yield _chunk(turn, {}, _finish_reason(turn))
+    yield _chunk(turn, Choice(delta=ReplyMessage(), finish_reason=_finish_reason(turn)))
     if with_usage:
-        yield _data(_reply(turn, _CHUNK) | _usage(turn))
+        yield _chunk(turn, usage=_usage(turn))
     yield "data: [DONE]\n\n"
 
 

@@ -39,6 +39,17 @@ async def test_schemathesis_finds_no_server_error(http, model, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+async def test_the_chat_protocols_replies_are_described(http):
+    described = (await http.get("/openapi.json")).json()
+
+    def fields(path, method):
+        schema = described["paths"][path][method]["responses"]["200"]["content"]["application/json"]["schema"]
+        return described["components"]["schemas"][schema["$ref"].rpartition("/")[2]]["properties"].keys()
+
+    assert fields("/v1/chat/completions", "post") == {"id", "object", "created", "model", "choices", "usage"}
+    assert fields("/v1/models", "get") == {"object", "data"}
+
+
 async def test_text_that_a_fuzzer_cannot_encode_causes_no_server_error(http, model):
     model.script(say("Wrong " * 20, cut=True, delay=0.01), *[say("Fine.")] * 4)
     odd = "half an emoji \ud83d and a \x00"
