@@ -34,10 +34,10 @@ from perdure.types.payloads import (
     Steer,
     ToolRequest,
 )
+from perdure.types.requests import Answered, UserText, is_id
 from perdure.types.schedules import Due
 from perdure.types.steps import CallResult, Steering
 from perdure.types.tenants import Reach, tenant_of
-from perdure.types.turns import Answered, UserText, is_id
 from perdure.types.waits import OpenWait, child_id
 
 logger = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 from perdure.errors import TOO_LARGE, InvalidRequest, TooLarge
 from perdure.text import clean, headline
 from perdure.types.messages import AttachmentRef, Given, Message, ToolResult
-from perdure.types.turns import MAX_ATTACHMENTS
+from perdure.types.requests import MAX_ATTACHMENTS
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -15,7 +15,8 @@ from perdure.store.transaction import Transaction
 from perdure.turns import batches, evaluation
 from perdure.turns.batches import Submission
 from perdure.types.batches import MAX_BYTES, MAX_ITEMS, Batch, BatchKind, Bounds, Item, ItemResult
-from perdure.types.turns import MAX_PAGE, Page, TurnRequest, is_stored_id, new_id
+from perdure.types.requests import TurnRequest, is_stored_id, new_id
+from perdure.types.turns import MAX_PAGE, Page
 
 if TYPE_CHECKING:
     from perdure.client import Client

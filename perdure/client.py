@@ -39,15 +39,12 @@ from perdure.types.conversations import Conversation, ConversationFilter, Conver
 from perdure.types.events import NEEDS_SOMEONE, Event
 from perdure.types.messages import Message, ToolSpec, unpaired
 from perdure.types.payloads import ApproveSignal, Ending, Resume
+from perdure.types.requests import OUR_OWN, Answered, Id, Limits, TurnRequest, new_id
 from perdure.types.snapshots import Action, Diff, FilePlan, LastingCall
 from perdure.types.tenants import DailyUsage, EndUser, Reach, TenantName
 from perdure.types.turns import (
-    OUR_OWN,
-    Answered,
     Command,
     EndReason,
-    Id,
-    Limits,
     Overwrite,
     Page,
     PauseReason,
@@ -55,8 +52,6 @@ from perdure.types.turns import (
     Status,
     Turn,
     TurnFilter,
-    TurnRequest,
-    new_id,
 )
 from perdure.types.waits import Callback
 from perdure.worker import background, origins

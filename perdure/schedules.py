@@ -13,9 +13,10 @@ from perdure.store import schedules as stored
 from perdure.store.schema import ScheduleRow
 from perdure.store.transaction import Transaction
 from perdure.turns import schedules
+from perdure.types.requests import is_stored_id
 from perdure.types.schedules import Overlap, Run, Schedule, Timing, temporal_id
 from perdure.types.tenants import local, tenant_of
-from perdure.types.turns import Page, is_stored_id
+from perdure.types.turns import Page
 
 if TYPE_CHECKING:
     from perdure.client import Client

@@ -22,8 +22,8 @@ from perdure.turns.admission import UnknownAgent
 from perdure.types.agents import FINAL_ANSWER, GIVE_UP, USE_SKILL, AgentSpec, Catalogue
 from perdure.types.messages import ToolSpec
 from perdure.types.payloads import PinnedLimits, Plan
+from perdure.types.requests import Limits, TurnRequest
 from perdure.types.tenants import TENANTS_MARKER, tenant_of
-from perdure.types.turns import Limits, TurnRequest
 from perdure.worker import origins
 
 

@@ -32,7 +32,8 @@ from perdure.errors import InvalidRequest, NotFound, PerdureError
 from perdure.settings import EMBEDDED
 from perdure.text import cut
 from perdure.types.messages import Usage
-from perdure.types.turns import Turn, TurnRequest, new_id
+from perdure.types.requests import TurnRequest, new_id
+from perdure.types.turns import Turn
 
 _HELP = {
     "/stop": "End the turn and keep its work. Ctrl-C does the same.",

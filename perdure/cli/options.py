@@ -17,7 +17,8 @@ from perdure.attachments import Attachment, prepare
 from perdure.cli import STDIN, hosting, screen, trust
 from perdure.errors import InvalidRequest, NotFound, checking
 from perdure.settings.sources import command_in, path_in
-from perdure.types.turns import MAX_MESSAGE_BYTES, Page, Turn, TurnRequest
+from perdure.types.requests import MAX_MESSAGE_BYTES, TurnRequest
+from perdure.types.turns import Page, Turn
 
 _T = TypeVar("_T")
 

@@ -14,7 +14,7 @@ from perdure.attachments import Attachment, prepare
 from perdure.errors import InvalidRequest, PerdureError, TooLarge, explain
 from perdure.text import headline
 from perdure.types.batches import MAX_BYTES, MAX_ITEMS, Item
-from perdure.types.turns import MAX_MESSAGE_BYTES
+from perdure.types.requests import MAX_MESSAGE_BYTES
 
 Row = tuple[int, dict[str, JsonValue]]
 """A line's number, and its fields."""

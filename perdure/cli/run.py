@@ -22,7 +22,8 @@ from perdure.errors import InvalidRequest
 from perdure.tools import permissions
 from perdure.tools.base import BUILT_IN, traits_of
 from perdure.types.events import GOES_ON, NEEDS_SOMEONE, Event
-from perdure.types.turns import Question, Turn, TurnRequest
+from perdure.types.requests import TurnRequest
+from perdure.types.turns import Question, Turn
 
 _T = TypeVar("_T")
 _LOOK_FOR_WORKERS_EVERY = 2

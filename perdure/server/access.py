@@ -29,8 +29,8 @@ from perdure.settings import Settings, read_text
 from perdure.tools.base import BUILT_IN, Traits
 from perdure.types.agents import Offers
 from perdure.types.messages import Given
+from perdure.types.requests import json_within
 from perdure.types.tenants import DailyUsage, EndUser, TenantName, as_csv
-from perdure.types.turns import json_within
 
 OPEN = re.compile(r"/(healthz|readyz|openapi\.json|docs|docs/static/.*|console/.*|v1/(callbacks|triggers)/[^/]*)?")
 """Probes, static files, callbacks, whose path is their credential, and signed events. Any other path needs a token."""

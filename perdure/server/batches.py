@@ -10,7 +10,8 @@ from perdure.errors import InvalidRequest
 from perdure.server.requests import Paging, Perdure
 from perdure.server.routes import NewTurn
 from perdure.types.batches import MAX_ITEMS, Batch, Bounds, Item, ItemResult
-from perdure.types.turns import MAX_ATTACHMENTS, Count, Id, Line, Page, Prose, UserText
+from perdure.types.requests import MAX_ATTACHMENTS, Count, Id, Line, Prose, UserText
+from perdure.types.turns import Page
 
 batches = APIRouter(prefix="/v1/batches", tags=["batches"])
 

@@ -21,7 +21,8 @@ from perdure.server.requests import Perdure, is_end_user
 from perdure.server.responses import STREAMS, EventStream, hold, status_of
 from perdure.text import clean, digest
 from perdure.types.messages import Function, Message, Omittable, ToolCall
-from perdure.types.turns import Line, Prose, Turn
+from perdure.types.requests import Line, Prose
+from perdure.types.turns import Turn
 
 MODEL = "perdure"
 PLAIN_MODEL = "perdure-plain"

@@ -17,24 +17,9 @@ from perdure.store import versions
 from perdure.types.changes import start_of
 from perdure.types.conversations import Conversation, ConversationSummary, Decision, Items
 from perdure.types.messages import Given
+from perdure.types.requests import MAX_ATTACHMENTS, Answer, Id, Limits, Line, TurnRequest, UserText
 from perdure.types.snapshots import Diff, FilePlan
-from perdure.types.turns import (
-    MAX_ATTACHMENTS,
-    MAX_PAGE,
-    Answer,
-    Command,
-    EndReason,
-    Id,
-    Limits,
-    Line,
-    Overwrite,
-    Page,
-    PauseReason,
-    Status,
-    Turn,
-    TurnRequest,
-    UserText,
-)
+from perdure.types.turns import MAX_PAGE, Command, EndReason, Overwrite, Page, PauseReason, Status, Turn
 
 turns = APIRouter(prefix="/v1/turns", tags=["turns"])
 files = APIRouter(prefix="/v1/turns", tags=["files"])

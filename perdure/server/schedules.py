@@ -18,8 +18,9 @@ from perdure.server.requests import Paging, Perdure, Strict
 from perdure.server.routes import NewTurn
 from perdure.settings import TriggerSettings, webhook_signature
 from perdure.text import digest
+from perdure.types.requests import Id, TurnRequest
 from perdure.types.schedules import Run, Schedule, Timing
-from perdure.types.turns import Id, Page, TurnRequest
+from perdure.types.turns import Page
 
 _EARLIEST, _LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 TOLERANCE = 300

@@ -40,9 +40,9 @@ from perdure.settings.parsing import (
 from perdure.settings.secrets import fetched_keys, is_secret_variable, to_redact
 from perdure.settings.sources import default_home
 from perdure.types.agents import AgentName, AgentSpec, HookPoint, HookSpec
+from perdure.types.requests import Count, Dollars, Limits, Line, Metadata, Prose, Protected, Seconds, UserText
 from perdure.types.schemas import checked
 from perdure.types.tenants import TENANTS_FOLDER, TenantName
-from perdure.types.turns import Count, Dollars, Limits, Line, Metadata, Prose, Protected, Seconds, UserText
 
 EMBEDDED = "embedded"
 SYSTEM_PROMPT = (

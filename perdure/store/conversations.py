@@ -16,8 +16,8 @@ from perdure.store.transaction import Transaction, columns
 from perdure.text import digest
 from perdure.types.conversations import ConversationFilter
 from perdure.types.messages import attachments_of
+from perdure.types.requests import TurnRequest, new_id
 from perdure.types.tenants import EndUser, beside, tenant_of
-from perdure.types.turns import TurnRequest, new_id
 
 _c = conversations.c
 _GET = columns(ConversationRow).where(_c.id == bindparam("id"))

@@ -29,10 +29,11 @@ from perdure.types.agents import Catalogue
 from perdure.types.batches import Batch, BatchKind, BatchPause, BatchStatus, Item
 from perdure.types.changes import ChangeType
 from perdure.types.messages import Usage
+from perdure.types.requests import TurnRequest
 from perdure.types.schedules import Timing
 from perdure.types.snapshots import Base
 from perdure.types.steps import Step
-from perdure.types.turns import Check, EndReason, LateResult, PauseReason, Status, Turn, TurnRequest, UnknownOutcome
+from perdure.types.turns import Check, EndReason, LateResult, PauseReason, Status, Turn, UnknownOutcome
 from perdure.types.waits import OpenWait
 
 Place = Literal["behind", "ready", "returning", "running", "aside", "child"]

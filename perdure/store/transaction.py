@@ -36,8 +36,9 @@ from perdure.store.schema import ConversationRow, OutboxRow, TurnRow
 from perdure.text import digest
 from perdure.types.events import Event
 from perdure.types.payloads import TurnInput
+from perdure.types.requests import is_stored_id
 from perdure.types.tenants import Reach, tenant_of
-from perdure.types.turns import MAX_PAGE, is_stored_id
+from perdure.types.turns import MAX_PAGE
 
 _Record = TypeVar("_Record", TurnRow, ConversationRow)
 _TABLES = {TurnRow: schema.turns, ConversationRow: schema.conversations}

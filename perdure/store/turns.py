@@ -16,8 +16,8 @@ from perdure.store import conversations, schema, transcript, usage
 from perdure.store.schema import Place, TurnRow, turns
 from perdure.store.transaction import Transaction, columns
 from perdure.types.payloads import Plan
+from perdure.types.requests import TurnRequest
 from perdure.types.tenants import local
-from perdure.types.turns import TurnRequest
 
 PENDING: tuple[Place, ...] = ("behind", "ready")
 CHECK_AFTER = 5

@@ -20,8 +20,8 @@ from typing_extensions import TypeVar
 from perdure.settings import Settings
 from perdure.text import clean, cut, redact
 from perdure.types.messages import ToolResult, ToolSpec
+from perdure.types.requests import is_id
 from perdure.types.tenants import within
-from perdure.types.turns import is_id
 from perdure.types.waits import AnsweredAsk, Callback
 
 logger = logging.getLogger(__name__)

@@ -16,9 +16,9 @@ from perdure.types.agents import GIVE_UP, SKILLS, USE_SKILL
 from perdure.types.journal import Accepted
 from perdure.types.messages import Message, Usage, attachments_of
 from perdure.types.payloads import BeginReply, BeginRequest, Plan, ReportReply, StartingPoint, ToolRequest, TurnInput
+from perdure.types.requests import Limits, TurnRequest, new_id
 from perdure.types.steps import Step
 from perdure.types.tenants import beside, local, tenant_of
-from perdure.types.turns import Limits, TurnRequest, new_id
 from perdure.types.waits import child_id
 
 Planner = Callable[[Transaction, TurnRequest], Plan | None]

@@ -32,8 +32,9 @@ from perdure.types.batches import (
 from perdure.types.changes import ChangeType
 from perdure.types.messages import Usage
 from perdure.types.payloads import Ending
+from perdure.types.requests import Limits, TurnRequest
 from perdure.types.tenants import beside, local, tenant_of
-from perdure.types.turns import Limits, Page, Status, TurnRequest
+from perdure.types.turns import Page, Status
 from perdure.types.waits import Resolution
 
 FIRST_ITEMS = 5

@@ -14,10 +14,10 @@ from perdure.types.batches import Attempt, Verdict
 from perdure.types.journal import Finished, Replied
 from perdure.types.messages import ToolResult
 from perdure.types.payloads import Plan
+from perdure.types.requests import Replay
 from perdure.types.snapshots import Base
 from perdure.types.steps import Call
 from perdure.types.tenants import beside
-from perdure.types.turns import Replay
 
 DIVERGED = "The evaluation diverged. The stored turn has no result for this call, which did not run:"
 _LEFT_UNDONE = "The stored turn made this call, and the new one did not:"

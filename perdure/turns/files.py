@@ -17,10 +17,11 @@ from perdure.turns import admission, receipts, steering
 from perdure.turns.admission import Admission
 from perdure.types.journal import Applied, CheckStarted, Entries, Replied, Snapshotted, Started, Undone
 from perdure.types.payloads import Plan
+from perdure.types.requests import new_id
 from perdure.types.snapshots import Span
 from perdure.types.steps import Call, Step
 from perdure.types.tenants import local
-from perdure.types.turns import new_id, sandbox_id
+from perdure.types.turns import sandbox_id
 from perdure.types.waits import child_id
 
 _Owner = tuple[Literal["turn", "copy"], str]

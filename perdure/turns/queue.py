@@ -10,8 +10,8 @@ from perdure.store.schema import TurnRow
 from perdure.store.transaction import Transaction
 from perdure.store.turns import Bound
 from perdure.types.messages import Message
+from perdure.types.requests import TurnRequest
 from perdure.types.steps import Step
-from perdure.types.turns import TurnRequest
 
 
 def join(tx: Transaction, turn: TurnRow, request: TurnRequest) -> int:

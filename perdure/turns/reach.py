@@ -12,7 +12,7 @@ from perdure.store.transaction import Transaction
 from perdure.tools.base import traits_of
 from perdure.tools.permissions import has_free_shell
 from perdure.types.payloads import Plan
-from perdure.types.turns import TurnRequest
+from perdure.types.requests import TurnRequest
 from perdure.types.waits import OpenWait, Resolution
 
 _MAY_CHOOSE = {

@@ -16,9 +16,10 @@ from perdure.types.conversations import Decision
 from perdure.types.journal import Answered, Deferred, Opened, Replied
 from perdure.types.messages import ToolResult
 from perdure.types.payloads import Report, ReportReply
+from perdure.types.requests import is_id
 from perdure.types.schemas import violation
 from perdure.types.steps import INLINE_CHARS, Call
-from perdure.types.turns import Approval, is_id
+from perdure.types.turns import Approval
 from perdure.types.waits import MAX_EARLY_ANSWERS, OpenWait, Resolution, answer_key, status_while
 
 

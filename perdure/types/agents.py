@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field, JsonValue, model_validator
 
 from perdure.text import headline
 from perdure.types.messages import Omittable, ToolSpec
+from perdure.types.requests import Limits, Line, Prose, TurnRequest
 from perdure.types.tenants import AGENT_NAME
-from perdure.types.turns import Limits, Line, Prose, TurnRequest
 
 FINAL_ANSWER = "final_answer"
 """The tool through which the model gives a typed answer."""

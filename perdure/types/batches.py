@@ -7,18 +7,9 @@ from pydantic import AfterValidator, BaseModel, Field, JsonValue
 
 from perdure.text import clean
 from perdure.types.messages import AttachmentRef, Documented, Given, Omittable, Usage
+from perdure.types.requests import MAX_ATTACHMENTS, Dollars, Metadata, UserText
 from perdure.types.tenants import Reach
-from perdure.types.turns import (
-    MAX_ATTACHMENTS,
-    Check,
-    Dollars,
-    EndReason,
-    LateResult,
-    Metadata,
-    Status,
-    UnknownOutcome,
-    UserText,
-)
+from perdure.types.turns import Check, EndReason, LateResult, Status, UnknownOutcome
 
 MAX_ITEMS = 100_000
 MAX_BYTES = 256 * 1024**2

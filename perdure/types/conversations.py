@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from perdure.types.messages import AttachmentRef, Documented, Message
+from perdure.types.requests import Id, Line
 from perdure.types.tenants import Reach
-from perdure.types.turns import HELD_UP, Id, Line, Turn
+from perdure.types.turns import HELD_UP, Turn
 from perdure.types.waits import Resolution
 
 

@@ -14,9 +14,10 @@ from pydantic.json_schema import SkipJsonSchema
 from perdure.text import clean, cut, headline
 from perdure.types.agents import HookSpec
 from perdure.types.messages import Omittable, ToolSpec, Usage
+from perdure.types.requests import Answer, Limits, Replay, TurnRequest
 from perdure.types.steps import INLINE_CHARS, Call, CallResult, Excerpt, Steering, Step
 from perdure.types.tenants import TenantName, local
-from perdure.types.turns import Answer, Check, EndReason, Limits, PauseReason, Replay, Status, TurnRequest
+from perdure.types.turns import Check, EndReason, PauseReason, Status
 from perdure.types.waits import OpenWait, Resolution
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=30)

@@ -10,7 +10,7 @@ from temporalio.client import WorkflowExecutionStatus
 import perdure
 from perdure.turns import batches
 from perdure.types.batches import Bounds, Item, workflow_id
-from perdure.types.turns import new_id
+from perdure.types.requests import new_id
 from tests.project import eventually, files_with, finish
 from tests.scripted_model import answer, call, fail, say
 from tests.server.service import served

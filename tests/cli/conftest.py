@@ -11,7 +11,7 @@ import pytest
 
 from perdure import logs
 from perdure.cli import run_command, screen
-from perdure.types.turns import new_id
+from perdure.types.requests import new_id
 from tests.project import PERDURE
 
 

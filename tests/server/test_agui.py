@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from perdure.types.turns import new_id
+from perdure.types.requests import new_id
 from tests.scripted_model import call, calls, fail, say
 from tests.server.service import detail, kinds
 

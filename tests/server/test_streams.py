@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from perdure import server
 from perdure.server import responses
-from perdure.types.turns import new_id
+from perdure.types.requests import new_id
 from tests.project import eventually
 from tests.scripted_model import calls, fail, say
 from tests.server.service import detail, finish, kinds, path_of, replay, served, settled, start

@@ -18,7 +18,7 @@ from perdure import Conflict, Unavailable
 from perdure.store import database
 from perdure.store.turns import Route
 from perdure.turns import admission
-from perdure.types.turns import TurnRequest
+from perdure.types.requests import TurnRequest
 from tests.project import eventually, finish, first, log_of
 from tests.scripted_model import say
 from tests.servers import Postgres

@@ -13,8 +13,8 @@ from perdure.turns import admission, ending, receipts, retention, views, waits
 from perdure.types.events import Frames
 from perdure.types.messages import Usage
 from perdure.types.payloads import Ending, ModelResult, Report
+from perdure.types.requests import TurnRequest
 from perdure.types.steps import Call, CallResult, Step
-from perdure.types.turns import TurnRequest
 from perdure.types.waits import OpenWait, Resolution, answer_key
 from perdure.workflows.state import TurnState
 

@@ -20,7 +20,7 @@ from perdure.attachments import Attachment
 from perdure.cli import hosting, options
 from perdure.cli.acp.session import Session
 from perdure.errors import InvalidRequest, NotFound, PerdureError
-from perdure.types.turns import new_id
+from perdure.types.requests import new_id
 from perdure.worker import background
 
 _Servers = Sequence[schema.HttpMcpServer | schema.SseMcpServer | schema.AcpMcpServer | schema.McpServerStdio] | None

@@ -19,7 +19,8 @@ from perdure.server.requests import Strict
 from perdure.text import clean, cut, digest
 from perdure.tools.declared import Declared
 from perdure.types.messages import Message
-from perdure.types.turns import MAX_ANSWER, Approval, Question, Turn, is_id
+from perdure.types.requests import MAX_ANSWER, is_id
+from perdure.types.turns import Approval, Question, Turn
 
 TURN_PREFIX = "agui-"
 """Marks the turns that /ag-ui started. It acts on no others."""
