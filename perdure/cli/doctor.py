@@ -34,7 +34,7 @@ _MODEL_FIXES = {
     "auth": "Set PERDURE_API_KEY to a valid key, or check PERDURE_API_KEY_COMMAND.",
     "quota": "Add credit, or wait for the quota.",
     "model": "Check PERDURE_MODEL, and that PERDURE_BASE_URL includes its /v1.",
-    "transient": "A turn would wait and try again.",
+    "transient": "",  # a failed connection has its own advice, and a busy provider needs none
 }
 
 
@@ -188,7 +188,7 @@ async def _call(models: Models, name: str, tools: Sequence[ToolSpec]) -> Finding
             listed = await models.offered(name) if error.kind != "transient" else []
         offer = f" The endpoint has: {', '.join(listed[:50])}." if listed and name not in listed else ""
         fix = _MODEL_FIXES.get(error.kind, "Check PERDURE_MODEL and PERDURE_API.")
-        return Finding("problem", f"{name}: {str(error).removesuffix('.')}. {fix}{offer}")
+        return Finding("problem", f"{name}: {str(error).removesuffix('.')}. {fix}{offer}".rstrip())
     model, left_out = await models.describe(name), [notice.value or {} for notice in notices]
     facts = [f"{name} answers in {models.api_of(name)}", f"window {model.window:,}"]
     facts += ["which is a guess (set PERDURE_CONTEXT_TOKENS)"] * model.window_is_guess

@@ -4,7 +4,6 @@ import asyncio
 import functools
 import json
 import posixpath
-import socket
 import ssl
 from base64 import b64encode
 from codecs import BOM_UTF8
@@ -268,18 +267,16 @@ def _roots_of_trust() -> ssl.SSLContext:
 
 
 def _cause(error: BaseException) -> str:
-    """Say why a connection failed, in the system's own words, which aiohttp buries among its objects."""
+    """Say why a connection failed, and what to do. aiohttp buries the system's own words among its objects."""
     if isinstance(error, httpx.ProxyError):
         return f"the proxy did not pass it on ({error}). Check https_proxy, http_proxy and no_proxy."
-    if isinstance(error, httpx.ConnectTimeout):
-        return "nothing answered in time. Check PERDURE_BASE_URL, and that the endpoint is up."
     match getattr(error.__cause__, "__cause__", None):
         case ssl.SSLCertVerificationError(verify_message=why):
             return f"its certificate is not trusted ({why}). For a private CA, set SSL_CERT_FILE."
         case ConnectionRefusedError():
             return "it was refused. Start the endpoint, or check PERDURE_BASE_URL."
-        case socket.gaierror(strerror=why):
-            return f"its host was not found ({why}). Check PERDURE_BASE_URL and the network."
         case OSError() as cause if str(cause):
-            return str(cause)
-    return str(error) or type(error).__name__
+            why = str(cause)
+        case _:
+            why = str(error) or type(error).__name__
+    return f"{why.removesuffix('.')}. If this lasts, check the network and PERDURE_BASE_URL, with its http or https."

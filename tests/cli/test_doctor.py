@@ -52,7 +52,7 @@ async def test_a_busy_provider_is_not_taken_for_a_wrong_address(model, perdure):
     done = await perdure("doctor", code=1)
 
     [line] = [line for line in done.stdout.splitlines() if line.startswith("✗ model")]
-    assert "Overloaded. A turn would wait and try again." in line and "PERDURE_BASE_URL" not in line
+    assert line.endswith("Overloaded.") and "PERDURE_BASE_URL" not in line
 
 
 async def test_a_refused_key_and_a_damaged_store_are_named_and_the_key_is_not(project, model, perdure):

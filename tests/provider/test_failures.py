@@ -238,8 +238,14 @@ async def test_a_host_that_is_not_found_is_named_with_its_setting(connect, monke
 
     error = await failure(connect(base_url="http://typo.invalid/v1"))
 
-    assert "typo.invalid failed: its host was not found (Name or service not known)" in str(error)
+    assert "typo.invalid failed" in str(error) and "Name or service not known" in str(error)
     assert "PERDURE_BASE_URL" in str(error)
+
+
+async def test_https_to_a_plain_port_points_at_the_scheme(connect, wire):
+    error = await failure(connect(base_url=wire.model.url.replace("http:", "https:")))
+
+    assert "PERDURE_BASE_URL, with its http or https" in str(error)
 
 
 @pytest.mark.parametrize("headers", [{"x": "a" * 200_000}, {"no name": "a"}], ids=["oversized", "malformed"])
