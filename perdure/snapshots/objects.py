@@ -69,7 +69,7 @@ def git(*arguments: str | Path, input: bytes | IO[bytes] = b"", env: Mapping[str
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """Make a folder for git to work in. A thread may still be filling it when the process leaves and removes it."""
+    """Make a folder for git to work in. Its removal may fail unseen, since at exit a thread may still be filling it."""
     return tempfile.TemporaryDirectory(prefix="perdure-git-", ignore_cleanup_errors=True)
 
 
