@@ -195,16 +195,16 @@ class Completion(BaseModel):
     usage: Omittable[ChatUsage] = None
 
 
-class Model(BaseModel):
+class ListedModel(BaseModel):
     id: str
     object: Literal["model"] = "model"
     created: int = 0
     owned_by: str = "perdure"
 
 
-class Models(BaseModel):
+class ModelList(BaseModel):
     object: Literal["list"] = "list"
-    data: list[Model]
+    data: list[ListedModel]
 
 
 def _completion(turn: Turn, kind: _Kind, *choices: Choice, usage: ChatUsage | None = None) -> Completion:
@@ -222,14 +222,15 @@ def _finish_reason(turn: Turn) -> Literal["stop", "length"]:
 
 
 def _usage(turn: Turn) -> ChatUsage:
+    counts = turn.usage.model_dump(exclude={"cached_tokens"})
     details = PromptDetails(cached_tokens=turn.usage.cached_tokens)
-    return ChatUsage(**dict(turn.usage), total_tokens=turn.usage.total, prompt_tokens_details=details)
+    return ChatUsage(**counts, total_tokens=turn.usage.total, prompt_tokens_details=details)
 
 
 @router.get("/models")
-async def list_models(client: Perdure) -> Models:
+async def list_models(client: Perdure) -> ModelList:
     """`perdure`, which is the default agent, each named one, and `perdure-plain`, which has no tools."""
-    return Models(data=[Model(id=name) for name in (MODEL, *await _agents(client), PLAIN_MODEL)])
+    return ModelList(data=[ListedModel(id=name) for name in (MODEL, *await _agents(client), PLAIN_MODEL)])
 
 
 @router.post("/chat/completions", response_model=Completion, responses=STREAMS)

@@ -65,10 +65,12 @@ class Problem(BaseModel):
     """The plan that needs the caller's consent."""
 
 
+_PROBLEM = Problem.model_json_schema(mode="serialization", ref_template="#/components/schemas/{model}")
+del _PROBLEM["$defs"]  # the routes that reply with a plan have put these among the components
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
     "default": {
         "description": "A problem. Its `detail` names the cause and the fix.",
-        "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}},
+        "content": {MEDIA_TYPE: {"schema": _PROBLEM}},
     }
 }
 

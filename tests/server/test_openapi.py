@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -37,6 +38,15 @@ async def test_schemathesis_finds_no_server_error(http, model, tmp_path):
     done = await asyncio.to_thread(subprocess.run, command, cwd=tmp_path, capture_output=True, text=True)
 
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+async def test_every_reference_leads_to_a_schema(http):
+    response = await http.get("/openapi.json")
+
+    references = set(re.findall(r'"\$ref":"(.*?)"', response.text))
+
+    assert "#/components/schemas/FilePlan" in references
+    assert references <= {f"#/components/schemas/{name}" for name in response.json()["components"]["schemas"]}
 
 
 async def test_the_chat_protocols_replies_are_described(http):
