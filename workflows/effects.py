@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy, SearchAttributeKey
-from temporalio.exceptions import ApplicationError, FailureError, WorkflowAlreadyStartedError
+from temporalio.exceptions import ApplicationError, FailureError, WorkflowAlreadyStartedError, is_cancelled_exception
 
 from perdure.types.events import SignalIgnored
 from perdure.types.payloads import (
@@ -194,12 +194,25 @@ async def _regular(name: str, arg: object, result_type: Any, summary: str) -> An
 
 
 async def _local(name: str, arg: object, result_type: Any) -> Any:
-    return await workflow.execute_local_activity(
-        f"perdure.{name}",
-        arg,
-        result_type=result_type,
-        start_to_close_timeout=timedelta(seconds=30),
-        retry_policy=_UNTIL_MENDED,
-        local_retry_threshold=_ON_A_TIMER_AFTER,
-        summary=name.replace("_", " "),
-    )
+    """Run a local activity, and again if it was cancelled by anyone but its caller.
+
+    The SDK cancels those of a workflow task that has timed out. The rebuilt workflow may get that as its own result,
+    which no retry policy covers.
+    """
+    caller = cast(asyncio.Task[Any], asyncio.current_task())
+    cancellations = caller.cancelling()
+    while True:
+        try:
+            return await workflow.execute_local_activity(
+                f"perdure.{name}",
+                arg,
+                result_type=result_type,
+                start_to_close_timeout=timedelta(seconds=30),
+                retry_policy=_UNTIL_MENDED,
+                local_retry_threshold=_ON_A_TIMER_AFTER,
+                summary=name.replace("_", " "),
+            )
+        except FailureError as error:
+            is_stray = is_cancelled_exception(error) and caller.cancelling() == cancellations
+            if not (is_stray and workflow.patched("stray-cancellations-are-retried")):
+                raise
