@@ -36,10 +36,14 @@ def new_id(text: str = "") -> str:
     return "-".join([*words[:4], secrets.token_hex(6)])
 
 
-def checked_id(text: str) -> str:
+def _id(text: str) -> str:
     if not is_id(text):
         raise ValueError("must be 1 to 200 characters, with no control characters and no '/'")
     return text
+
+
+def _stored_id(text: str) -> str:
+    return text if is_stored_id(text) else _id(text)
 
 
 def _prose(text: str) -> str:
@@ -84,7 +88,9 @@ def _inside(path: str) -> str:
     return path
 
 
-Id = Annotated[str, AfterValidator(checked_id), Field(json_schema_extra={"minLength": 1, "maxLength": 200})]
+Id = Annotated[str, AfterValidator(_id), Field(json_schema_extra={"minLength": 1, "maxLength": 200})]
+StoredId = Annotated[str, AfterValidator(_stored_id)]
+"""An id as the operator knows it, perhaps after its tenant."""
 Line = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(clean)]
 Prose = Annotated[str, AfterValidator(_prose)]
 UserText = Annotated[Prose, AfterValidator(_not_blank)]

@@ -3,11 +3,11 @@
 from datetime import datetime
 from typing import Annotated, Generic, Literal, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, Field, JsonValue
+from pydantic import BaseModel, Field, JsonValue
 
 from perdure.text import digest
 from perdure.types.messages import Documented, Message, Omittable, ToolCall, Usage
-from perdure.types.requests import Line, checked_id, is_stored_id
+from perdure.types.requests import Line, StoredId
 from perdure.types.snapshots import Isolation
 from perdure.types.tenants import Reach
 
@@ -297,7 +297,7 @@ class Turn(BaseModel, frozen=True):
 class TurnFilter(BaseModel, frozen=True):
     status: list[Status] = []
     reason: EndReason | PauseReason | None = None
-    conversation_id: Annotated[str, AfterValidator(lambda id: id if is_stored_id(id) else checked_id(id))] | None = None
+    conversation_id: StoredId | None = None
     workspace: Line | None = None
     metadata: Annotated[dict[str, JsonValue], Field(max_length=16)] = {}
     retryable: bool = False
